@@ -1,0 +1,1 @@
+"""The ResilientTrainingJob resource, as pydantic models, and the CRD generated from them."""

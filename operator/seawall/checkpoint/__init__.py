@@ -1,0 +1,1 @@
+"""Checkpoints in an object store: manifests, ownership and retention. Imports no torch."""

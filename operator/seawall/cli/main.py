@@ -1,0 +1,41 @@
+"""The entry point. Subcommands are imported on use, so each needs only its own dependencies."""
+
+import importlib
+import sys
+
+# Each is the attribute `command` of the module `seawall.cli.<name>`.
+COMMANDS = ("checkpoints", "demo", "fetch", "sandbox")
+
+
+def main() -> None:
+    try:
+        _run()
+    except ModuleNotFoundError as error:
+        if (error.name or "seawall").startswith("seawall"):
+            raise
+        extra = "sandbox" if sys.argv[1:2] in (["sandbox"], ["demo"]) else "cli"
+        sys.exit(
+            f"Error: this command needs the package {error.name!r}. "
+            f"Install Seawall with its extra: pip install '.[{extra}]' in a clone."
+        )
+
+
+def _run() -> None:
+    import click
+
+    class Commands(click.Group):
+        def list_commands(self, ctx: click.Context) -> list[str]:
+            return sorted(COMMANDS)
+
+        def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+            if cmd_name not in COMMANDS:
+                return None
+            command: click.Command = importlib.import_module(f"seawall.cli.{cmd_name}").command
+            return command
+
+    @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+    @click.version_option(package_name="seawall")
+    def seawall() -> None:
+        """Train PyTorch models on machines that can vanish."""
+
+    seawall()

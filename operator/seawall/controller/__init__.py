@@ -1,0 +1,1 @@
+"""Turns jobs into pods, status and Events."""

@@ -1,0 +1,1 @@
+"""Turns heartbeats, notices and reports into rosters and verdicts."""

@@ -1,0 +1,61 @@
+"""What the controller tells the coordinator about a job."""
+
+from dataclasses import dataclass
+
+from seawall.protocol.terms import Cause
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The parts of a job's spec that bear on rosters and verdicts. They can change at any time."""
+
+    min_workers: int = 1
+    max_workers: int = 1
+    multiple_of: int = 1
+    max_restarts: int = 3
+    backoff_limit: int = 2
+    worker_timeout_seconds: float = 5
+    startup_timeout_seconds: float = 1800
+    hang_timeout_seconds: float = 300
+    max_memory_bytes: int | None = None
+    interval_seconds: float | None = None  # checkpoint.intervalSeconds
+    checksum_every_steps: int = 100  # 0: replicas are never compared
+    audit_every_steps: int = 0  # 0: no micro-batch is computed twice
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Kubernetes' account of why a pod's trainer container ended or the pod vanished."""
+
+    cause: Cause | None  # None: the agent never ran, and the pod is not to blame (a node refused it)
+    message: str
+
+
+@dataclass(frozen=True)
+class PodFact:
+    """One pod of the job. A pod that drops out of the facts has been deleted."""
+
+    name: str
+    node: str | None = None  # None until it is scheduled
+    running: bool = False  # its trainer container has started
+    memory_limit_bytes: int | None = None
+    notice: str | None = None  # why it must leave: a deletion, an eviction or a taint on its node
+    dismissed: bool = False  # the controller itself is removing it, which is no incident
+    node_fault: str | None = None  # a condition of its node that reports bad hardware
+    ending: Ending | None = None
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Whom a token speaks for."""
+
+    job_uid: str
+    pod: str
+
+
+class Unauthenticated(Exception):
+    """A token is refused. `reason` is one of a few fixed words, fit for a metric's label."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason

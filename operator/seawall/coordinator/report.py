@@ -1,0 +1,128 @@
+"""What the coordinator tells the controller about a job. Times are seconds since the epoch."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from seawall.protocol.saves import Commit
+from seawall.protocol.terms import Action, Cause, Mode
+
+
+@dataclass(frozen=True)
+class Incident:
+    number: int  # rises by one per job, so that a reader can tell which it has already counted
+    time: float
+    cause: Cause
+    action: Action
+    pod: str | None
+    node: str | None
+    step: int
+    message: str
+    evidence: str = ""  # a traceback, the last output or stacks
+    lost_steps: int | None = None  # None, like recovery_seconds, until the job is training again
+    recovery_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Record:
+    """All that must outlive the operator. The controller keeps it in status and hands it to `adopt`."""
+
+    roster: int = 0  # the latest number issued
+    mode: Mode | None = None
+    step: int = 0
+    furthest_step: int = 0
+    restarts: int = 0  # charged to recovery.maxRestarts
+    replacements: int = 0  # charged to runPolicy.backoffLimit
+    charged_at_step: int = 0
+    memory_limit_bytes: int | None = None  # for new pods, once a host OOM has raised it
+    micro_batch_size: int | None = None  # once a device OOM has lowered it
+    state_losses: int = 0  # failures after which state came from a checkpoint, or from nowhere
+    running_seconds: float = 0
+    ledger_seconds: dict[str, float] = field(default_factory=dict)
+    ledger_worker_seconds: dict[str, float] = field(default_factory=dict)
+    accounted_until: float | None = None
+    avoided_nodes: dict[str, float] = field(default_factory=dict)  # node -> until when
+    retired_pods: tuple[str, ...] = ()  # judged already, and still known to the API server
+    incidents: tuple[Incident, ...] = ()  # the latest ten, oldest first
+    commit: Commit | None = None
+    output_uri: str | None = None
+
+
+class Standing(StrEnum):
+    """Where a pod stands with the coordinator."""
+
+    STARTING = "Starting"  # not connected yet, or its script is loading
+    ACTIVE = "Active"  # in the roster
+    SPARE = "Spare"  # loaded and waiting
+    LEAVING = "Leaving"  # on notice or dismissed. It ends by itself; replace it now if it is still wanted
+    LOST = "Lost"  # silent. Replace it, away from its node, but it may come back
+    RETIRED = "Retired"  # delete and replace it
+
+
+@dataclass(frozen=True)
+class WorkerView:
+    pod: str
+    node: str | None
+    standing: Standing
+    connected: bool
+    ranks: tuple[int, ...] = ()
+    compute_seconds_per_sample: float | None = None
+
+
+class Activity(StrEnum):
+    """What a job that has not ended is doing."""
+
+    STARTING = "Starting"  # it has never trained
+    TRAINING = "Training"
+    RECOVERING = "Recovering"
+    WAITING = "Waiting"  # it has trained, and now has fewer than workers.min
+    FINISHING = "Finishing"  # the final checkpoint, or the code after the loop
+
+
+@dataclass(frozen=True)
+class Outcome:
+    succeeded: bool
+    reason: str  # CamelCase, for a condition
+    message: str
+
+
+@dataclass(frozen=True)
+class Announcement:
+    """Something other than an incident that deserves an Event, such as StateLost or Resumed."""
+
+    reason: str
+    message: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Recent averages over the ranks. The four times are parts of one step."""
+
+    step_seconds: float
+    data_seconds: float
+    compute_seconds: float
+    communication_seconds: float
+    samples_per_second: float
+
+
+@dataclass(frozen=True)
+class SavePlan:
+    """The checkpoint interval in force, and what it was computed from."""
+
+    interval_seconds: float
+    stall_seconds: float | None  # of the latest save
+    mtbf_seconds: float
+
+
+@dataclass(frozen=True)
+class Report:
+    record: Record
+    activity: Activity
+    waiting_for: str | None  # a sentence for status.message
+    workers: dict[str, WorkerView]  # by pod name; a pod that is absent is STARTING
+    outcome: Outcome | None = None
+    total_steps: int | None = None
+    loss: float | None = None
+    pace: Pace | None = None
+    save_plan: SavePlan | None = None
+    saves_failing: str | None = None

@@ -1,0 +1,1 @@
+"""Messages between coordinator, agent and trainer. Standard library only."""

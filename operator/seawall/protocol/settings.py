@@ -1,0 +1,54 @@
+"""What the controller tells an agent through the pod's environment."""
+
+from dataclasses import dataclass
+
+from seawall.protocol.terms import Backend
+
+SETTINGS = "SEAWALL_SETTINGS"  # a PodSettings, as JSON
+COORDINATOR = "SEAWALL_COORDINATOR"  # host:port
+COORDINATOR_CA = "SEAWALL_COORDINATOR_CA"  # PEM text that vouches for the coordinator's certificate
+TOKEN_FILE = "SEAWALL_TOKEN_FILE"  # the projected, pod-bound service-account token
+WORK_DIR = "SEAWALL_WORK_DIR"  # a writable directory on disk; the script's output_dir is inside it
+SHM_DIR = "SEAWALL_SHM_DIR"  # the pod's memory-backed directory
+CACHE_DIR = "SEAWALL_CACHE_DIR"  # optional: a directory on the node that caches checkpoints
+POD_NAME = "SEAWALL_POD_NAME"
+POD_IP = "SEAWALL_POD_IP"
+NODE_NAME = "SEAWALL_NODE_NAME"
+STORE_PREFIX = "SEAWALL_STORE_"  # put before each key of the checkpoint Secret; trainers never see these
+
+TOKEN_AUDIENCE = "seawall.dev"
+COORDINATOR_SERVER_NAME = "coordinator.seawall.dev"  # the name in the coordinator's certificate
+
+
+@dataclass(frozen=True)
+class CheckpointSettings:
+    uri: str
+    use_cloud_identity: bool = False
+    interval_seconds: float | None = None  # None: the computed optimum
+    snapshot_interval_seconds: float | None = None  # memory-only snapshots between uploads
+    keep: int = 3
+    resume_required: bool = False
+    accept_data_change: bool = False
+
+
+@dataclass(frozen=True)
+class NcclSettings:
+    collective_timeout_seconds: int = 600
+    heartbeat_timeout_seconds: int = 300
+    async_error_handling: bool = False
+    enable_monitoring: bool = True
+
+
+@dataclass(frozen=True)
+class PodSettings:
+    job_name: str
+    job_namespace: str
+    job_uid: str
+    processes: int | None = None  # None: what a pasted torchrun command says, else `gpus`, else 1
+    gpus: int = 0  # the trainer container's GPU limit
+    backend: Backend = Backend.AUTO
+    grace_seconds: float = 30
+    checkpoint: CheckpointSettings | None = None
+    nccl: NcclSettings = NcclSettings()
+    cloud_notices: str | None = None  # AWS, GCP or Azure
+    cloud_notices_url: str | None = None  # None: the cloud's own metadata address

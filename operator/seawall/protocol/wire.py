@@ -1,0 +1,128 @@
+"""Framing and typed JSON for every connection that Seawall makes.
+
+A frame is a four-byte length and then `["ClassName", {field: value}]`. Unknown fields are ignored and
+absent ones take their defaults, so adding a field with a default needs no new protocol version.
+"""
+
+import asyncio
+import dataclasses
+import enum
+import functools
+import json
+import struct
+import types
+import typing
+from collections.abc import Callable
+from typing import Any, BinaryIO, TypeVar
+
+VERSION = 1
+OLDEST_VERSION = 1
+LOCAL_LIMIT_BYTES = 64 << 20  # within a pod
+REMOTE_LIMIT_BYTES = 256 << 10  # from an agent to the coordinator
+
+T = TypeVar("T")
+Parser = Callable[[Any], Any]
+
+_LENGTH = struct.Struct("!I")
+_MESSAGES: dict[str, type] = {}
+
+
+class ProtocolError(Exception):
+    """The other side sent something that is not a valid message."""
+
+
+@typing.dataclass_transform(frozen_default=True)
+def message(cls: type[T]) -> type[T]:
+    """Makes `cls` a frozen dataclass that can travel in a frame."""
+    made = dataclasses.dataclass(frozen=True)(cls)
+    _MESSAGES[cls.__name__] = made
+    return made
+
+
+def to_json(value: object) -> str:
+    """Serialises a dataclass, or plain data that holds some."""
+    return json.dumps(value, default=vars, separators=(",", ":"))
+
+
+def from_plain(kind: type[T], plain: object) -> T:
+    """Builds a `kind` from parsed JSON, checking every type. Raises ProtocolError."""
+    try:
+        return typing.cast(T, _parser(typing.cast(Any, kind))(plain))
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ProtocolError(f"not a valid {kind.__name__}: {str(error)[:200]}") from None
+
+
+def encode(value: object) -> bytes:
+    body = to_json([type(value).__name__, value]).encode()
+    return _LENGTH.pack(len(body)) + body
+
+
+def decode(body: bytes) -> object:
+    try:
+        name, fields = json.loads(body)
+        kind = _MESSAGES[name]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise ProtocolError(f"not a known message: {body[:60]!r}") from None
+    return from_plain(kind, fields)
+
+
+async def receive(reader: asyncio.StreamReader, *, limit_bytes: int) -> object:
+    """Reads one message. Raises EOFError when the connection ends, or ProtocolError."""
+    size = _checked_size(await reader.readexactly(_LENGTH.size), limit_bytes)
+    return decode(await reader.readexactly(size))
+
+
+def receive_blocking(stream: BinaryIO) -> object:
+    """`receive` for a buffered stream within the pod."""
+
+    def read(size: int) -> bytes:
+        data = stream.read(size)
+        if len(data) < size:
+            raise EOFError
+        return data
+
+    return decode(read(_checked_size(read(_LENGTH.size), LOCAL_LIMIT_BYTES)))
+
+
+def _checked_size(header: bytes, limit_bytes: int) -> int:
+    size: int = _LENGTH.unpack(header)[0]
+    if size > limit_bytes:
+        raise ProtocolError(f"a message of {size} bytes is over the limit of {limit_bytes}")
+    return size
+
+
+def _expect(value: Any, *kinds: type) -> Any:
+    if type(value) not in kinds:
+        raise TypeError(f"expected {kinds[0].__name__}, got {type(value).__name__}")
+    return value
+
+
+@functools.cache
+def _parser(kind: Any) -> Parser:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return lambda value: value
+    if origin in (types.UnionType, typing.Union):
+        (present,) = (_parser(option) for option in arguments if option is not types.NoneType)
+        return lambda value: None if value is None else present(value)
+    if origin is tuple:
+        item = _parser(arguments[0])
+        return lambda value: tuple(map(item, _expect(value, list)))
+    if origin is dict:
+        entry = _parser(arguments[1])
+        return lambda value: {key: entry(each) for key, each in _expect(value, dict).items()}
+    if dataclasses.is_dataclass(kind):
+        return _dataclass_parser(kind)
+    if issubclass(kind, enum.Enum):
+        return typing.cast(Parser, kind)
+    if kind is float:
+        return lambda value: float(_expect(value, float, int))
+    return lambda value: _expect(value, kind)
+
+
+def _dataclass_parser(kind: Any) -> Parser:
+    hints = typing.get_type_hints(kind)
+    fields = {field.name: _parser(hints[field.name]) for field in dataclasses.fields(kind)}
+    return lambda value: kind(
+        **{name: fields[name](each) for name, each in _expect(value, dict).items() if name in fields}
+    )
