@@ -1,0 +1,46 @@
+"""The base of the resource's models: camelCase on the wire, and rules that span fields."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic.alias_generators import to_camel
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A check that the API server makes in CEL, with its twin for checking a file without a cluster."""
+
+    cel: str
+    message: str
+    holds: Callable[[Any], object] | None = None  # None: it compares with the stored object
+
+
+def _add_rules(schema: dict[str, Any], model: type["Model"]) -> None:
+    if model.rules:
+        schema["x-kubernetes-validations"] = [{"rule": r.cel, "message": r.message} for r in model.rules]
+
+
+class Model(BaseModel):
+    """Unknown fields are ignored, so that one release can read what a later one stored."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        validate_by_name=True,
+        frozen=True,
+        use_attribute_docstrings=True,
+        json_schema_extra=_add_rules,
+    )
+    rules: ClassVar[tuple[Rule, ...]] = ()
+
+    @model_validator(mode="after")
+    def _check_rules(self) -> Self:
+        for rule in self.rules:
+            if rule.holds and not rule.holds(self):
+                raise ValueError(rule.message)
+        return self
+
+    def plain(self) -> dict[str, Any]:
+        """The JSON form, without the fields that are unset."""
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True)

@@ -1,0 +1,18 @@
+"""The resource's names, and the labels and annotations that Seawall puts on pods."""
+
+GROUP = "seawall.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+KIND = "ResilientTrainingJob"
+PLURAL = "resilienttrainingjobs"
+SHORT_NAME = "rtj"
+
+JOB_LABEL = f"{GROUP}/job"
+TRAINER_ANNOTATION = f"{GROUP}/trainer"  # which container trains, since webhooks can add others
+AVOIDED_NODES_ANNOTATION = f"{GROUP}/avoided-nodes"
+
+TRAINER = "trainer"  # the trainer container's name in a template that has several
+
+SERVICE_ACCOUNT = "seawall"
+LEASE = "seawall"
+TLS_SECRET = "seawall-coordinator-tls"

@@ -1,0 +1,87 @@
+"""Everything that the operator may do, and the roles for people who use it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from seawall.api import names
+
+Manifest = dict[str, Any]
+
+_RBAC = "rbac.authorization.k8s.io"
+
+
+def _rule(group: str, resource: str, verbs: str, *, name: str | None = None) -> Manifest:
+    rule = {"apiGroups": [group], "resources": [resource], "verbs": verbs.split()}
+    return rule | {"resourceNames": [name]} if name else rule
+
+
+# In every namespace whose jobs the operator serves.
+JOB_RULES = [
+    _rule(names.GROUP, names.PLURAL, "get list watch delete"),  # delete: ttlSecondsAfterFinished
+    _rule(names.GROUP, f"{names.PLURAL}/status", "patch"),
+    _rule(names.GROUP, f"{names.PLURAL}/finalizers", "update"),  # to set blockOwnerDeletion on pods
+    _rule("", "pods", "get list watch create delete"),
+    _rule("", "events", "create list"),  # list: only an Event tells why a volume does not mount
+]
+
+# Neither resource has a namespace, so an install that serves only some namespaces needs these too.
+CLUSTER_RULES = [
+    _rule("", "nodes", "list watch"),
+    _rule("authentication.k8s.io", "tokenreviews", "create"),
+]
+
+# In the operator's own namespace. RBAC cannot limit `create` to a name.
+OWN_NAMESPACE_RULES = [
+    _rule("coordination.k8s.io", "leases", "create"),
+    _rule("coordination.k8s.io", "leases", "get update", name=names.LEASE),
+    _rule("", "secrets", "create"),
+    _rule("", "secrets", "get", name=names.TLS_SECRET),
+]
+
+# For aggregation into the built-in `view` and `edit` roles.
+VIEW_RULES = [
+    _rule(names.GROUP, names.PLURAL, "get list watch"),
+    _rule(names.GROUP, f"{names.PLURAL}/status", "get"),
+    _rule(names.GROUP, f"{names.PLURAL}/scale", "get"),
+]
+EDIT_RULES = [
+    _rule(names.GROUP, names.PLURAL, "create update patch delete deletecollection"),
+    _rule(names.GROUP, f"{names.PLURAL}/scale", "update patch"),
+]
+
+
+def manifests(namespace: str, watch_namespaces: Sequence[str] = ()) -> list[Manifest]:
+    """The operator's ServiceAccount in `namespace`, with its roles and their bindings.
+
+    With `watch_namespaces` it gets access to jobs and pods in those alone.
+    """
+    account = {
+        "apiVersion": "v1",
+        "kind": "ServiceAccount",
+        "metadata": {"name": names.SERVICE_ACCOUNT, "namespace": namespace},
+    }
+    grants = [
+        *_grant("seawall", OWN_NAMESPACE_RULES, within=namespace, account_namespace=namespace),
+        *_grant("seawall-cluster", CLUSTER_RULES, within=None, account_namespace=namespace),
+    ]
+    scopes: Sequence[str | None] = watch_namespaces or [None]
+    for scope in scopes:
+        grants += _grant("seawall-jobs", JOB_RULES, within=scope, account_namespace=namespace)
+    return [account, *grants]
+
+
+def _grant(name: str, rules: list[Manifest], *, within: str | None, account_namespace: str) -> list[Manifest]:
+    kind = "Role" if within else "ClusterRole"
+    metadata = {"name": name, "namespace": within} if within else {"name": name}
+    return [
+        {"apiVersion": f"{_RBAC}/v1", "kind": kind, "metadata": metadata, "rules": rules},
+        {
+            "apiVersion": f"{_RBAC}/v1",
+            "kind": f"{kind}Binding",
+            "metadata": dict(metadata),
+            "roleRef": {"apiGroup": _RBAC, "kind": kind, "name": name},
+            "subjects": [
+                {"kind": "ServiceAccount", "name": names.SERVICE_ACCOUNT, "namespace": account_namespace}
+            ],
+        },
+    ]

@@ -1,0 +1,229 @@
+"""What a user asks for. The docstrings are the text of `kubectl explain` and of the reference page."""
+
+import re
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import ConfigDict, Field
+
+from seawall.api.model import Model, Rule
+from seawall.api.names import TRAINER
+from seawall.protocol.terms import Backend
+
+MAX_WORKERS = 4096
+MAX_SECONDS = 10**9  # keeps every deadline within the range of a date
+
+_URI = "^ *(?i:s3|gs|az|file)://"
+_MEMORY = "^[0-9]+([.][0-9]+)?([KMGTP]i|[kMGTP])?$"
+
+
+class Workers(Model):
+    """How many pods train. It can change on a live job."""
+
+    min: int = Field(default=1, ge=1, le=MAX_WORKERS)
+    """The job starts with this many workers, and waits when it has fewer."""
+    max: int = Field(ge=1, le=MAX_WORKERS)
+    """The job grows to this many workers when there is capacity. `kubectl scale` sets it."""
+    spares: int = Field(default=0, ge=0, le=MAX_WORKERS)
+    """Further pods that load everything and wait, so that a loss is filled at the next step."""
+    multiple_of: int = Field(default=1, ge=1, le=MAX_WORKERS)
+    """The number of workers that train is a multiple of this. The remainder wait as spares."""
+
+    rules = (
+        Rule(
+            "self.min <= self.max",
+            "spec.workers.min must not be above spec.workers.max",
+            lambda self: self.min <= self.max,
+        ),
+        Rule(
+            "self.min > self.max || self.multipleOf < 1 || self.max - self.max % self.multipleOf >= self.min",
+            "spec.workers.multipleOf must have a multiple between spec.workers.min and spec.workers.max",
+            lambda self: self.max - self.max % self.multiple_of >= self.min,
+        ),
+    )
+
+
+class Checkpoint(Model):
+    """Where and how often state is saved. Without it, a job that loses every worker starts over."""
+
+    uri: str = Field(max_length=1024)
+    """An `s3://`, `gs://`, `az://` or `file://` location. One live job at a time can use it."""
+    secret_name: str | None = Field(default=None, min_length=1, max_length=253)
+    """A Secret in the job's namespace with the store's settings, such as `AWS_ACCESS_KEY_ID`."""
+    use_cloud_identity: bool = False
+    """Take credentials from the cloud's identity for the pod or its node."""
+    interval_seconds: float | None = Field(default=None, gt=0, le=MAX_SECONDS)
+    """Time between checkpoints. Omit it for the optimum computed from save time and failure rate."""
+    snapshot_interval_seconds: float | None = Field(default=None, gt=0, le=MAX_SECONDS)
+    """Time between snapshots that stay in memory, for recovery between checkpoints."""
+    keep: int = Field(default=3, ge=1)
+    """How many checkpoints are kept."""
+    resume: Literal["IfPresent", "Required"] = "IfPresent"
+    """With `Required`, a job that finds no checkpoint fails instead of starting from step 0."""
+    accept_data_change: bool = False
+    """Resume even if the dataset's length, the batch size or the seed differs from the checkpoint's."""
+    cache_host_path: str | None = Field(default=None, pattern="^/", max_length=1024)
+    """A directory on each node that caches checkpoints. It is a hostPath volume, which the `baseline`
+    and `restricted` Pod Security levels forbid."""
+
+    rules = (
+        Rule(
+            f"self.uri.matches('{_URI}')",
+            "spec.checkpoint.uri must start with s3://, gs://, az:// or file://",
+            lambda self: re.match(_URI, self.uri),
+        ),
+    )
+
+
+class Recovery(Model):
+    """How failures are detected and retried. It can change on a live job."""
+
+    max_restarts: int = Field(default=3, ge=0)
+    """Script crashes that are retried in the same pods. Then `runPolicy.backoffLimit` applies."""
+    worker_timeout_seconds: float = Field(default=5, gt=0, le=MAX_SECONDS)
+    """Silence after which a worker counts as lost."""
+    startup_timeout_seconds: float = Field(default=1800, gt=0, le=MAX_SECONDS)
+    """Time allowed from `seawall.join()` to the first finished step."""
+    hang_timeout_seconds: float = Field(default=300, gt=0, le=MAX_SECONDS)
+    """Time allowed between steps after the first."""
+    max_memory: int | str | None = None
+    """The ceiling, such as `64Gi`, up to which a pod's memory grows after a host OOM. Omitted: no growth."""
+    checksum_every_steps: int = Field(default=100, ge=0)
+    """How often the replicas are compared, to catch silent corruption. 0: never."""
+    audit_every_steps: int = Field(default=0, ge=0)
+    """How often a micro-batch is computed twice, to catch a device that computes wrongly. 0: never."""
+    cloud_notices: Literal["AWS", "GCP", "Azure"] | None = None
+    """The cloud whose metadata service is polled for preemption notices. Omitted: none is contacted.
+    A change reaches new pods only."""
+    cloud_notices_url: str | None = Field(default=None, pattern="^https?://", max_length=1024)
+    """The address to poll in place of the cloud's own, such as a proxy's."""
+
+    rules = (
+        Rule(
+            "!has(self.maxMemory) || "
+            f"(type(self.maxMemory) == int ? self.maxMemory >= 0 : self.maxMemory.matches('{_MEMORY}'))",
+            "spec.recovery.maxMemory must be an amount of memory, such as 64Gi",
+            lambda self: self.max_memory is None or re.fullmatch(_MEMORY, str(self.max_memory)),
+        ),
+        Rule(
+            "!has(self.cloudNoticesUrl) || has(self.cloudNotices)",
+            "spec.recovery.cloudNoticesUrl needs spec.recovery.cloudNotices to name the cloud",
+            lambda self: self.cloud_notices or not self.cloud_notices_url,
+        ),
+    )
+
+
+class Nccl(Model):
+    """Settings of PyTorch's process group."""
+
+    collective_timeout_seconds: int = Field(default=600, ge=1, le=MAX_SECONDS)
+    """Time allowed for one collective."""
+    heartbeat_timeout_seconds: int = Field(default=300, ge=1, le=MAX_SECONDS)
+    """Time after which a stuck NCCL watchdog ends its process (`TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC`)."""
+    async_error_handling: bool = False
+    """Let PyTorch end a process on a failed collective (`TORCH_NCCL_ASYNC_ERROR_HANDLING`), which
+    turns a regroup into a restart."""
+    enable_monitoring: bool = True
+    """Watch the NCCL watchdog (`TORCH_NCCL_ENABLE_MONITORING`)."""
+
+
+class CleanPodPolicy(StrEnum):
+    NONE = "None"
+    RUNNING = "Running"
+    ALL = "All"
+
+
+class RunPolicy(Model):
+    """The job's life cycle. It can change on a live job."""
+
+    suspend: bool = False
+    """Save, remove the pods and wait. Setting it back resumes from the checkpoint."""
+    clean_pod_policy: CleanPodPolicy = CleanPodPolicy.RUNNING
+    """Which pods are deleted when the job ends. A pod that never started is always deleted."""
+    backoff_limit: int = Field(default=2, ge=0)
+    """How often new pods are tried after `recovery.maxRestarts` is spent. Preemption and node loss
+    never count."""
+    ttl_seconds_after_finished: int | None = Field(default=None, ge=0, le=MAX_SECONDS)
+    """Delete the job this long after it ends. Its checkpoints stay."""
+    active_deadline_seconds: int | None = Field(default=None, ge=1, le=MAX_SECONDS)
+    """Fail the job this long after it starts. Suspending it resets the clock."""
+
+
+class PassedThrough(Model):
+    """Declares only what the rules need. Every other field is kept, and checked when a pod is created."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class Container(PassedThrough):
+    """A container. The trainer is the one named `trainer`, or the only one."""
+
+    name: str = Field(max_length=63)
+    """The container's name."""
+    command: list[str] | None = None
+    """Required for the trainer, since Seawall's agent takes the place of the image's entrypoint."""
+    args: list[str] | None = None
+    """Further arguments."""
+
+
+class PodSpec(PassedThrough):
+    """Any pod spec. Its `restartPolicy` is always `Never`."""
+
+    containers: list[Container] = Field(max_length=64)
+    """The trainer and any sidecars. Sidecars never decide how the job ends."""
+
+    rules = (
+        Rule(
+            "size(self.containers) > 0",
+            "spec.template.spec.containers must have a container that trains",
+            lambda self: self.containers,
+        ),
+        Rule(
+            f"size(self.containers) <= 1 || self.containers.exists_one(c, c.name == '{TRAINER}')",
+            f"spec.template.spec.containers has several containers, so exactly one must be named {TRAINER}",
+            lambda self: len(self.containers) == 1 or [c.name for c in self.containers].count(TRAINER) == 1,
+        ),
+        Rule(
+            f"self.containers.all(c, (size(self.containers) > 1 && c.name != '{TRAINER}')"
+            " || (has(c.command) && size(c.command) > 0))",
+            "spec.template.spec.containers[].command is required for the trainer, such as [python, train.py]",
+            lambda self: self.trainer.command,
+        ),
+    )
+
+    @property
+    def trainer(self) -> Container:
+        return next((each for each in self.containers if each.name == TRAINER), self.containers[0])
+
+
+class Template(PassedThrough):
+    """The template of every worker's pod. It passes through whole."""
+
+    spec: PodSpec
+
+
+def _fixed(field: str) -> Rule:
+    return Rule(
+        f"has(self.{field}) == has(oldSelf.{field})"
+        f" && (!has(self.{field}) || self.{field} == oldSelf.{field})",
+        f"spec.{field} cannot change; only workers, recovery and runPolicy can."
+        " Delete the job and apply it again: it resumes from its checkpoint",
+    )
+
+
+class Spec(Model):
+    """What to train, on how many workers, and how to recover."""
+
+    workers: Workers
+    processes_per_worker: int | None = Field(default=None, ge=1, le=256)
+    """Trainer processes in each pod. Default: what a `torchrun` command says, else the container's GPU
+    count, else 1."""
+    backend: Backend = Backend.AUTO
+    """The collective library. `Auto` is NCCL with GPUs, else Gloo."""
+    checkpoint: Checkpoint | None = None
+    recovery: Recovery = Field(default_factory=Recovery)
+    nccl: Nccl = Field(default_factory=Nccl)
+    run_policy: RunPolicy = Field(default_factory=RunPolicy)
+    template: Template
+
+    rules = tuple(map(_fixed, ("processesPerWorker", "backend", "checkpoint", "nccl", "template")))

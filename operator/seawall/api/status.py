@@ -1,0 +1,228 @@
+"""What the operator reports, and what it must remember across its own restarts.
+
+Every release reads what earlier ones stored: add fields with defaults, and never rename or remove one.
+"""
+
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import AwareDatetime, Field
+
+from seawall.api.model import Model
+from seawall.protocol.terms import Action, Cause, Mode
+
+LISTED_WORKERS = 256
+
+
+class Phase(StrEnum):
+    PENDING = "Pending"
+    RUNNING = "Running"
+    RECOVERING = "Recovering"
+    SUSPENDED = "Suspended"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+
+
+class ConditionType(StrEnum):
+    RUNNING = "Running"
+    SUSPENDED = "Suspended"
+    SAVES_FAILING = "SavesFailing"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+
+
+class Condition(Model):
+    """One aspect of the job's state."""
+
+    type: str
+    """`Running`, `Suspended`, `SavesFailing`, `Succeeded` or `Failed`."""
+    status: Literal["True", "False", "Unknown"]
+    """Whether it holds."""
+    reason: str = ""
+    """Why, in one word."""
+    message: str = ""
+    """Why, in a sentence."""
+    last_transition_time: AwareDatetime
+    """When `status` last changed."""
+
+
+class Member(Model):
+    """One pod of the job."""
+
+    pod: str
+    """The pod's name."""
+    node: str | None = None
+    """Its node, once it has one."""
+    standing: str
+    """`Starting`, `Active`, `Spare`, `Leaving`, `Lost` or `Retired`."""
+    connected: bool = False
+    """Whether its agent is connected to the coordinator."""
+    ranks: list[int] | None = None
+    """The ranks of its processes. Rank 0 is the leader."""
+    compute_seconds_per_sample: float | None = None
+    """Its recent speed."""
+
+
+class WorkersStatus(Model):
+    """The job's pods."""
+
+    active: int = 0
+    """Workers in the roster."""
+    spare: int = 0
+    """Workers that have loaded everything and wait."""
+    starting: int = 0
+    """Pods that are not scheduled, not connected or still loading."""
+    wanted: int = 0
+    """`workers.max` plus `workers.spares`, or 0 when the job is suspended or has ended."""
+    members: list[Member] | None = None
+    """The first 256 pods, by rank. The slowest is always among them."""
+
+
+class PaceStatus(Model):
+    """Recent averages over the ranks."""
+
+    step_seconds: float = 0
+    """The time of one step."""
+    data_seconds: float = 0
+    """The part spent waiting for data."""
+    compute_seconds: float = 0
+    """The part spent computing."""
+    communication_seconds: float = 0
+    """The part spent in collectives."""
+    samples_per_second: float = 0
+    """Throughput of the whole job."""
+
+
+class CheckpointStatus(Model):
+    """The newest committed checkpoint, and the plan for the next."""
+
+    step: int | None = None
+    """The step that it holds."""
+    roster: int | None = None
+    """The roster that wrote it."""
+    time: AwareDatetime | None = None
+    """When it was committed."""
+    size_bytes: int | None = None
+    """Its size."""
+    upload_seconds: float | None = None
+    """How long its upload took."""
+    stall_seconds: float | None = None
+    """How long the latest save held training up."""
+    interval_seconds: float | None = None
+    """The interval in force."""
+    mtbf_seconds: float | None = None
+    """The mean time between failures from which the optimum interval is computed."""
+
+
+class IncidentStatus(Model):
+    """One failure, however many ranks reported it."""
+
+    number: int
+    """Counts the job's incidents."""
+    time: AwareDatetime
+    """When it happened."""
+    cause: Cause
+    """Why it happened."""
+    action: Action
+    """What was done about it."""
+    pod: str | None = None
+    """The pod at fault."""
+    node: str | None = None
+    """That pod's node."""
+    step: int = 0
+    """The step that the job had reached."""
+    message: str = ""
+    """What happened."""
+    evidence: str | None = None
+    """A traceback, the last output or stacks."""
+    lost_steps: int | None = None
+    """Finished steps that had to be redone. Absent until the job trains again."""
+    recovery_seconds: float | None = None
+    """Time until the job trained again."""
+
+
+class Ledger(Model):
+    """Where the job's time went."""
+
+    seconds: dict[str, float] = Field(default_factory=dict)
+    """Wall time, by use."""
+    worker_seconds: dict[str, float] = Field(default_factory=dict)
+    """Time summed over pods, by use."""
+    running_seconds: float = 0
+    """The time over which the failure rate is measured."""
+    accounted_until: AwareDatetime | None = None
+    """The moment up to which time is counted."""
+
+
+class RecoveryStatus(Model):
+    """What a new operator process needs in order to carry on."""
+
+    roster: int = 0
+    """The number of the latest roster."""
+    roster_ceiling: int = 0
+    """No roster has a higher number. A new operator process numbers its rosters from here."""
+    mode: Mode | None = None
+    """How the script meets a change of roster."""
+    furthest_step: int = 0
+    """The highest step ever finished."""
+    restarts: int = 0
+    """How much of `recovery.maxRestarts` is used."""
+    replacements: int = 0
+    """How much of `runPolicy.backoffLimit` is used."""
+    charged_at_step: int = 0
+    """Where a budget was last used. Sustained progress beyond it refills both."""
+    memory_limit_bytes: int | None = None
+    """The memory limit of new pods, once a host OOM has raised it."""
+    micro_batch_size: int | None = None
+    """The micro-batch size, once a device OOM has lowered it."""
+    state_losses: int = 0
+    """Failures after which state came from a checkpoint, or from nowhere."""
+    avoided_nodes: dict[str, AwareDatetime] | None = None
+    """Nodes that this job's new pods avoid, and until when."""
+    retired_pods: list[str] | None = None
+    """Pods whose end has been judged, and that still exist."""
+    dismissed_pods: list[str] | None = None
+    """Pods that the operator is removing, which is no incident."""
+
+
+class Status(Model):
+    """The job's state, as the operator last saw it."""
+
+    observed_generation: int | None = None
+    """The `metadata.generation` that this status answers."""
+    phase: Phase | None = None
+    """The job's state in one word."""
+    message: str | None = None
+    """What the job is doing or waiting for, or why it failed, with the traceback."""
+    conditions: list[Condition] | None = Field(
+        default=None,
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
+    )
+    """For `kubectl wait --for=condition=Succeeded` and the like."""
+    start_time: AwareDatetime | None = None
+    """When the job started, or was last resumed after a suspension."""
+    completion_time: AwareDatetime | None = None
+    """When it succeeded or failed."""
+    selector: str | None = None
+    """The label selector of its pods."""
+    workers: WorkersStatus | None = None
+    step: int | None = None
+    """The latest finished step."""
+    total_steps: int | None = None
+    """The step at which training ends, where the script says."""
+    loss: float | None = None
+    """The latest loss. Absent while it is not finite."""
+    pace: PaceStatus | None = None
+    goodput: float | None = None
+    """The share of the job's time that went to training, from 0 to 1."""
+    ledger: Ledger | None = None
+    checkpoint: CheckpointStatus | None = None
+    output_uri: str | None = None
+    """Where the files of the leader's `job.output_dir` are uploaded."""
+    incidents: list[IncidentStatus] | None = None
+    """The latest ten incidents, oldest first."""
+    recovery: RecoveryStatus | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in (Phase.SUCCEEDED, Phase.FAILED)
