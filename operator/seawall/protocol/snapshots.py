@@ -1,0 +1,249 @@
+"""What a trainer asks of its agent's vault, and what vaults ask of each other."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from seawall.protocol.wire import message
+
+
+@dataclass(frozen=True)
+class DataPosition:
+    """Where in its data a job is, and what that position depends on."""
+
+    step: int = 0  # steps finished
+    epoch: int = 0
+    stopped: bool = False  # the script called job.stop()
+    dataset_length: int | None = None  # None: the script keeps its own loop
+    batch_size: int | None = None
+    seed: int = 0
+    shuffle: bool = True
+    drop_last: bool = False
+    extra: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Peer:
+    """How to reach a vault. Whoever knows the token can read its snapshots."""
+
+    host: str
+    port: int
+    token: str = field(repr=False)
+
+
+@dataclass(frozen=True, order=True)
+class SaveId:
+    """Names a save within one job. A greater one is newer."""
+
+    roster: int
+    step: int
+    sequence: int
+
+
+@dataclass(frozen=True)
+class Holder:
+    peer: Peer
+    shares: tuple[int, ...]
+
+
+@message
+class Source:
+    """A complete copy of the job's state. It carries peers' tokens, so it belongs in no log."""
+
+    name: str
+    position: DataPosition
+    tier: str  # "memory" or "store"
+    save: SaveId
+    owner: int | None = None  # None: only in memory
+    holders: tuple[Holder, ...] = ()  # who has which of its shares in memory
+
+
+class Refusal(StrEnum):
+    CORRUPT = "Corrupt"
+    MISSING = "Missing"
+    BUSY = "Busy"  # shared memory has no room until a transfer ends
+    FAILED = "Failed"
+
+
+@message
+class Refused:
+    """The reply to any request that failed."""
+
+    reason: Refusal
+    message: str
+
+
+@message
+class Acknowledged:
+    pass
+
+
+# From a trainer: saving.
+
+
+@message
+class ReserveSlot:
+    """Asks for shared memory to write a snapshot into. The reply is a SlotReserved."""
+
+    save: SaveId
+    size_bytes: int
+    writer: str  # tells one trainer from another, so that each gets the slots that it has mapped
+    pid: int
+    urgent: bool = False
+
+
+@message
+class SlotReserved:
+    path: str
+    live_paths: tuple[str, ...]  # the trainer unmaps any other
+
+
+@message
+class SnapshotWritten:
+    """Hands a reserved slot back. The JSON texts stay unparsed here, since the trainer is waiting."""
+
+    path: str
+    save: SaveId
+    share: int
+    shares: int
+    position: DataPosition
+    layout: str  # a digest of how the state was divided, equal in all shares
+    files: str  # JSON: a list of checkpoint.manifest.DataFile, without keys and checksums
+    offsets: tuple[int, ...]  # where each file starts in the slot
+    tensors: str  # JSON: a list of checkpoint.tensorfile.TensorInfo, empty except in share 0
+    state: str  # JSON: the codec's tree, null except in share 0
+    durable: bool
+    urgent: bool
+    mirror: Peer | None
+
+
+@message
+class AwaitCommit:
+    """From a rank that writes no share: its vault should still learn of the commit."""
+
+    save: SaveId
+
+
+# From a trainer: loading.
+
+
+@message
+class LocateSource:
+    peers: tuple[Peer, ...]
+    skip: tuple[str, ...]
+
+
+@message
+class SourceLocated:
+    source: Source | None
+
+
+@message
+class BeginLoad:
+    source: Source
+
+
+@message
+class LoadBegun:
+    load: int
+    contents: str  # JSON: a checkpoint.manifest.Contents
+
+
+@message
+class FetchFiles:
+    load: int
+    files: tuple[int, ...]  # indices into the contents' files
+
+
+@message
+class TakeFile:
+    """Gives back the file taken before and waits for another. The reply is a FileFetched."""
+
+    load: int
+
+
+@message
+class FileFetched:
+    """A file whose checksum is right, in shared memory until the next request of its load."""
+
+    index: int
+    path: str
+    offset: int
+
+
+@message
+class EndLoad:
+    load: int
+    loaded: bool
+    damage: str | None = None  # what the trainer found wrong with the checkpoint
+
+
+# Between vaults. A connection carries one PeerGreeting, one request and its replies.
+
+
+@message
+class PeerGreeting:
+    token: str
+
+
+@message
+class ListShares:
+    pass
+
+
+@dataclass(frozen=True)
+class ShareSummary:
+    save: SaveId
+    share: int
+    shares: int
+    layout: str
+    position: DataPosition
+
+
+@message
+class SharesListed:
+    shares: tuple[ShareSummary, ...]
+
+
+@message
+class DescribeShare:
+    save: SaveId
+    share: int
+
+
+@message
+class ShareDescribed:
+    text: str  # JSON: a checkpoint.manifest.Share
+
+
+@message
+class ReadShareFile:
+    """The reply is an Acknowledged and then the file's bytes."""
+
+    save: SaveId
+    share: int
+    number: int
+
+
+@message
+class MirrorShare:
+    """Asks a vault to copy a share from `origin`. The replies are MirrorProgress, then Acknowledged."""
+
+    origin: Peer
+    save: SaveId
+    share: int
+
+
+@message
+class MirrorProgress:
+    pass
+
+
+@message
+class ShowClaim:
+    pass
+
+
+@message
+class ClaimShown:
+    nonce: str  # of the claim that this vault reads at the job's URI
