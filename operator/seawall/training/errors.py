@@ -1,0 +1,41 @@
+"""The library's exceptions."""
+
+
+class SeawallError(Exception):
+    """Something that no retry can cure. Uncaught, it fails the job at once, with its message in status."""
+
+
+class Misuse(SeawallError):
+    """The script uses the library in a way that cannot work. The message names the fix."""
+
+
+class CheckpointMismatch(SeawallError):
+    """The checkpoint was written for other data or other tracked objects."""
+
+
+class CheckpointMissing(SeawallError):
+    """The job must resume, and there is nothing to resume from."""
+
+
+class CheckpointCorrupt(SeawallError):
+    """A checkpoint's files are damaged or absent."""
+
+
+class DeviceOutOfMemory(RuntimeError):
+    """Not even the smallest micro-batch fits on the device."""
+
+
+class HardwareFault(RuntimeError):
+    """The device failed its self-test."""
+
+
+class Corruption(RuntimeError):
+    """This rank's state or arithmetic disagrees with its peers'."""
+
+    def __init__(self, message: str, *, outvoted: bool) -> None:
+        super().__init__(message)
+        self.outvoted = outvoted  # False: there is no majority, so nobody can be blamed
+
+
+class Interrupted(Exception):
+    """The group failed or was superseded. It never reaches the script."""
