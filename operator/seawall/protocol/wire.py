@@ -35,7 +35,8 @@ class ProtocolError(Exception):
 def message(cls: type[T]) -> type[T]:
     """Makes `cls` a frozen dataclass that can travel in a frame."""
     made = dataclasses.dataclass(frozen=True)(cls)
-    _MESSAGES[cls.__name__] = made
+    if _MESSAGES.setdefault(cls.__name__, made) is not made:
+        raise TypeError(f"two messages are named {cls.__name__}")
     return made
 
 

@@ -1,0 +1,50 @@
+"""The end of a job: releasing the ranks from the loop, and the verdict on how they exit."""
+
+from seawall.coordinator.report import Outcome
+from seawall.coordinator.state import JobState
+from seawall.protocol.control import ExitKind, Stage, TrainerState
+from seawall.protocol.terms import Mode
+
+STRAGGLING_EXIT_SECONDS = 10.0  # how long the other ranks get to finish after the leader
+
+
+def judge_completion(job: JobState) -> None:
+    survey, lineup = job.survey(), job.lineup
+    trainers = survey.trainers()
+    whole = bool(lineup.members) and len(trainers) == len(lineup.members)
+    everyone = [trainer for worker in job.workers.values() for trainer in worker.trainers]
+
+    if job.effective_mode is Mode.PLAIN and lineup.members:
+        if whole and all(
+            _done(each) and each.seat and each.seat.roster == lineup.number for each in trainers
+        ):
+            _succeed(job, "Every rank exited with status 0.")
+    elif any(_done(trainer) and trainer.standpoint.leader and trainer.seat for trainer in everyone):
+        job.done_at = job.done_at or job.now
+    elif job.established == 0 and sum(map(_done, everyone)) == len(everyone) >= job.rules.min_workers:
+        _succeed(job, "The script exited with status 0 before it trained a step.")
+    elif job.released and survey.is_dead(lineup.members[0]):
+        job.released = 0  # the code after the loop is still to be run
+    elif (
+        whole and not survey.bereaved and all(each.standpoint.finished == lineup.number for each in trainers)
+    ):
+        job.released = lineup.number
+
+    if job.done_at is not None:
+        running = [
+            m for m in lineup.members if (t := survey.trainer(m)) and not t.exit and not survey.is_dead(m)
+        ]
+        if not running or job.now - job.done_at >= STRAGGLING_EXIT_SECONDS:
+            _succeed(job, f"The script finished after {job.progress.step} steps.")
+
+
+def was_released(trainers: list[TrainerState]) -> bool:
+    return any(trainer.standpoint.stage is Stage.RELEASED for trainer in trainers)
+
+
+def _done(trainer: TrainerState) -> bool:
+    return trainer.exit is not None and trainer.exit.kind is ExitKind.DONE
+
+
+def _succeed(job: JobState, message: str) -> None:
+    job.outcome = job.outcome or Outcome(True, "Completed", message)

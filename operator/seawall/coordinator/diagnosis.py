@@ -1,0 +1,66 @@
+"""Who is to blame when a job stops moving. Pure functions of what the agents testify."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+_FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+) in (?P<function>\S+)')
+_COMPILER = ("/torch/_inductor/compile_fx.py", "/torch/_dynamo/convert_frame.py", "/triton/compiler/")
+
+
+@dataclass(frozen=True)
+class Witness:
+    """One rank of a job that has stopped."""
+
+    rank: int
+    waiting: bool  # inside one of Seawall's own waits for its peers
+    stacks: str  # faulthandler's dump; empty if the process did not answer
+
+
+def main_thread(stacks: str) -> str:
+    """faulthandler lists the main thread last."""
+    threads = [block for block in stacks.strip().split("\n\n") if _FRAME.search(block)]
+    return threads[-1] if threads else ""
+
+
+def is_compiling(witness: Witness) -> bool:
+    return any(marker in main_thread(witness.stacks) for marker in _COMPILER)
+
+
+def stuck_ranks(witnesses: Sequence[Witness]) -> list[int]:
+    """The ranks that the others wait for. All of them, if nothing tells them apart."""
+    suspects = [witness for witness in witnesses if not witness.waiting] or list(witnesses)
+    if len(suspects) < len(witnesses) and not any(map(_in_collective, suspects)):
+        return [witness.rank for witness in suspects]
+    outside = [witness for witness in suspects if not _in_collective(witness)]
+    if 0 < len(outside) < len(witnesses):
+        return [witness.rank for witness in outside]
+    places = Counter(_place(witness) for witness in witnesses)
+    common, count = places.most_common(1)[0]
+    odd = [witness.rank for witness in witnesses if _place(witness) != common]
+    return odd if odd and count > len(odd) else [witness.rank for witness in suspects]
+
+
+def _place(witness: Witness) -> tuple[tuple[str, ...], ...]:
+    return tuple(frame.group("line", "function") for frame in _FRAME.finditer(main_thread(witness.stacks)))
+
+
+def _in_collective(witness: Witness) -> bool:
+    innermost = _FRAME.search(main_thread(witness.stacks))
+    if innermost is None:
+        return False
+    return "/torch/distributed/" in innermost["file"] or innermost["function"] == "_engine_run_backward"
+
+
+def cut_off(pods: Sequence[str], unreached: Mapping[str, Sequence[str]]) -> list[str]:
+    """The fewest of `pods` to drop so that the rest all reach each other. Later pods go first on a tie."""
+    order = {pod: index for index, pod in enumerate(pods)}
+    links = {frozenset((a, b)) for a in pods for b in unreached.get(a, ()) if b in order and a != b}
+    dropped = []
+    while links:
+        failures = Counter(pod for link in links for pod in link)
+        worst = max(failures, key=lambda pod: (failures[pod], order[pod]))
+        dropped.append(worst)
+        links = {link for link in links if worst not in link}
+    return dropped

@@ -1,0 +1,80 @@
+"""A job's incidents, from the first sign of trouble until it trains again."""
+
+from dataclasses import dataclass, replace
+
+from seawall.coordinator.report import Incident
+from seawall.protocol.terms import Action, Cause
+
+KEPT = 10
+EVIDENCE_CHARACTERS = 3000
+
+
+@dataclass
+class Case:
+    """An incident that may still change."""
+
+    incident: Incident
+    roster: int  # the job has recovered when a later roster finishes a step
+    published: bool = False
+
+
+class IncidentLog:
+    def __init__(self, incidents: tuple[Incident, ...]) -> None:
+        self._cases = [Case(incident, roster=0, published=True) for incident in incidents]
+        self._count = max((incident.number for incident in incidents), default=0)
+        self.version = 0  # rises with every change to `published`
+
+    @property
+    def published(self) -> tuple[Incident, ...]:
+        incidents = sorted((c.incident for c in self._cases if c.published), key=lambda each: each.number)
+        return tuple(incidents[-KEPT:])
+
+    @property
+    def open(self) -> list[Case]:
+        return [case for case in self._cases if case.incident.recovery_seconds is None]
+
+    def latest(self, *, cause: Cause | None = None, pod: str | None = None) -> Case | None:
+        for case in reversed(self._cases):
+            if cause in (None, case.incident.cause) and pod in (None, case.incident.pod):
+                return case
+        return None
+
+    def add(self, incident: Incident, *, roster: int, provisional: bool = False) -> Case:
+        """A provisional incident is shown, and counted, only once `amend` has settled its cause."""
+        case = Case(replace(incident, evidence=incident.evidence[-EVIDENCE_CHARACTERS:]), roster)
+        old = self._cases[:-KEPT]
+        self._cases = [*(c for c in old if not c.published), *self._cases[-KEPT:], case]
+        if not provisional:
+            self.amend(case)
+        return case
+
+    def amend(self, case: Case, **changes: object) -> None:
+        if not case.published:
+            self._count += 1
+            case.published, changes = True, {"number": self._count, **changes}
+        self._change(case, **changes)
+
+    def drop(self, case: Case) -> None:
+        self._cases.remove(case)
+        self.version += case.published
+
+    def note_lost_steps(self, steps: int, *, resumed: bool) -> None:
+        """The newest open incident took the last copy of the state, so the loss is its alone."""
+        for case in self.open[-1:]:
+            lost = (case.incident.lost_steps or 0) + steps
+            regrouped = case.incident.action is Action.REGROUP
+            self._change(
+                case, lost_steps=lost, action=Action.RESUME if resumed and regrouped else case.incident.action
+            )
+
+    def recover(self, roster: int, at: float, *, counts_steps: bool) -> None:
+        for case in self.open:
+            if case.roster < roster:
+                lost = case.incident.lost_steps or (0 if counts_steps else None)
+                self._change(
+                    case, lost_steps=lost, recovery_seconds=round(max(0, at - case.incident.time), 3)
+                )
+
+    def _change(self, case: Case, **changes: object) -> None:
+        case.incident = replace(case.incident, **changes)  # type: ignore[arg-type]
+        self.version += case.published

@@ -1,0 +1,360 @@
+"""One job's state machine. It does no I/O and reads no clock: every event brings the time with it."""
+
+import itertools
+from collections.abc import Sequence
+
+from seawall.coordinator import completion, faults, losses, rosters, stalls, summary
+from seawall.coordinator.facts import PodFact, Rules
+from seawall.coordinator.report import Activity, Record
+from seawall.coordinator.rosters import Change, Lineup, Member
+from seawall.coordinator.state import JobState
+from seawall.coordinator.workers import Worker
+from seawall.protocol.control import Finding, Heartbeat, Orders, Remark, Seeded, Testimony, WorkerState
+from seawall.protocol.terms import Action, Cause, Mode
+from seawall.protocol.wire import ProtocolError
+from seawall.reliability.ledger import Use
+
+RECONNECT_SECONDS = 10.0
+# A failed collective usually has a death behind it, which is heard of a moment later.
+CAUSE_SECONDS = {Mode.IN_PLACE: 0.05, Mode.RESTART: 1.0, Mode.PLAIN: 2.0}
+# Each new roster restarts such scripts, so workers that arrive close together share one.
+ARRIVAL_SECONDS = 3.0
+
+_PAUSES = {
+    Activity.STARTING: Use.STARTUP,
+    Activity.WAITING: Use.WAITING_FOR_CAPACITY,
+    Activity.RECOVERING: Use.RECOVERY,
+}
+
+
+class Machine:
+    def __init__(self, rules: Rules, record: Record, now: float) -> None:
+        self.job = JobState.resume(rules, record, now)
+        self._inherited = record.roster > 0
+        self.activity = Activity.TRAINING if record.running_seconds else Activity.STARTING
+
+    # Events. They only take note; `advance` decides.
+
+    def observe(self, rules: Rules, pods: Sequence[PodFact], roster_ceiling: int, now: float) -> None:
+        job = self.job
+        job.rules, job.roster_ceiling = rules, roster_ceiling
+        for fact in pods:
+            worker = self._worker(fact.name, now)
+            if fact.running and not worker.fact.running:
+                worker.running_at = now
+            worker.fact, worker.listed = fact, True
+            if not job.listed and self._inherited:
+                worker.expected = fact.running and not fact.ending
+                worker.explained = self._was_judged(fact.name)
+        names = {fact.name for fact in pods}
+        for worker in job.workers.values():
+            worker.deleted = worker.listed and worker.pod not in names
+        job.listed = True
+
+    def _was_judged(self, pod: str) -> bool:
+        case = self.job.log.latest(pod=pod)
+        gone = case is not None and case.incident.cause in (Cause.PREEMPTED, Cause.NODE_LOST)
+        return gone or pod in self.job.retired_before
+
+    def connect(self, pod: str, now: float) -> None:
+        worker = self._worker(pod, now)
+        worker.connected, worker.heard_at, worker.sent = True, now, None
+        if worker.index is None:
+            # Index 0 leads before the loop, which a worker that arrives at a running job never does.
+            taken = {other.index for other in self.job.workers.values() if not other.gone}
+            worker.index = next(i for i in itertools.count(bool(self.job.lineup.members)) if i not in taken)
+
+    def disconnect(self, pod: str) -> None:
+        if worker := self.job.workers.get(pod):
+            worker.connected = False
+
+    def hear(self, pod: str, message: object, now: float) -> bool:
+        """Returns whether `advance` is due at once. Raises ProtocolError for what no agent sends."""
+        job = self.job
+        worker = job.workers[pod]
+        job.now = worker.heard_at = now
+        match message:
+            case Heartbeat():
+                return self._hear_heartbeat(worker, message)
+            case WorkerState():
+                self._hear_state(worker, message)
+            case Testimony():
+                self._hear_testimony(worker, message)
+            case Finding():
+                self._hear_finding(message)
+            case Seeded():
+                self._hear_seeded(message)
+            case Remark():
+                job.announce(message.reason[:64], message.message[:1000], warning=message.warning)
+            case _:
+                raise ProtocolError(f"an agent does not send {type(message).__name__}")
+        return True
+
+    def excuse(self, seconds: float) -> None:
+        """The coordinator itself stood still for this long, which is nobody's silence."""
+        for worker in self.job.workers.values():
+            worker.heard_at += seconds
+            worker.beats_at += seconds
+            if worker.lost_at is not None:
+                worker.lost_at += seconds
+
+    def _worker(self, pod: str, now: float) -> Worker:
+        if pod not in self.job.workers:
+            retired = pod in self.job.retired_before
+            self.job.workers[pod] = Worker(PodFact(pod), now, retired=retired, explained=retired)
+        return self.job.workers[pod]
+
+    def _hear_heartbeat(self, worker: Worker, heartbeat: Heartbeat) -> bool:
+        job, before = self.job, worker.beats
+        worker.beats, worker.beats_at = {beat.trainer: beat for beat in heartbeat.beats}, job.now
+        recovered = False
+        for beat in heartbeat.beats:
+            if job.gathering or beat.roster < job.lineup.interrupts_below or worker.gone:
+                continue
+            if beat.vote_age is not None and beat.roster == job.lineup.number:
+                job.progress.voted_at = max(job.progress.voted_at, job.now - beat.vote_age)
+            if job.lineup.members and job.lineup.members[0].pod == worker.pod and beat is heartbeat.beats[0]:
+                if beat.trainer in before:
+                    job.progress.note_stall(
+                        beat.total_stall_seconds - before[beat.trainer].total_stall_seconds
+                    )
+                job.progress.stall_seconds = beat.stall_seconds or job.progress.stall_seconds
+            if beat.step_age is not None and beat.step_roster >= job.lineup.interrupts_below:
+                recovered |= beat.step_roster > job.progress.roster
+                at = job.now - beat.step_age
+                job.progress.note_step(beat, at, pause=_PAUSES.get(self.activity))
+                if recovered:
+                    self._recover(beat.step_roster, at)
+        return recovered or worker.lost_at is not None
+
+    def _recover(self, roster: int, at: float) -> None:
+        job = self.job
+        job.progress.roster, job.fruitless_rosters = roster, 0
+        job.log.recover(roster, at, counts_steps=job.mode is not None)
+        self.activity = summary.activity(job)
+
+    def _hear_state(self, worker: Worker, state: WorkerState) -> None:
+        job, before = self.job, worker.state
+        seated_before = {trainer.id for trainer in worker.trainers if trainer.seat}
+        worker.state = state
+        if state.warm and not (before and before.warm):
+            job.arrived_at = job.now
+        if job.mode is None and state.mode in (Mode.IN_PLACE, Mode.RESTART):
+            job.mode = state.mode
+            # Seats that were given to a plain script mean nothing to the library.
+            job.lineup, job.progress.roster = Lineup(job.lineup.number), 0
+            job.established = 0
+        ids = {trainer.id for trainer in state.trainers}
+        worker.judged &= ids
+        worker.restart &= ids
+        worker.started_at = {
+            each.id: job.now
+            if each.id not in worker.started_at or (each.seat and each.id not in seated_before)
+            else worker.started_at[each.id]
+            for each in state.trainers
+        }
+        if state.mode is job.effective_mode:
+            job.established = max([job.established, *(each.standpoint.settled for each in state.trainers)])
+        self._hear_saves(state)
+
+    def _hear_saves(self, state: WorkerState) -> None:
+        job, saves = self.job, state.saves
+        if saves.fatal:
+            job.fail("CheckpointStore", saves.fatal[:2000])
+        job.output_uri = saves.output_uri or job.output_uri
+        for warning in saves.warnings:
+            job.announce("CheckpointWarning", warning[:1000], warning=True)
+        commit, known = saves.commit, job.commit
+        if commit and (known is None or (commit.roster, commit.step) > (known.roster, known.step)):
+            job.commit = commit
+            needed = job.progress.step_seconds + (job.progress.stall_seconds or 0) + commit.upload_seconds
+            if needed > state.grace_seconds:
+                job.announce(
+                    "NoticeTooShort",
+                    f"A step and a save take longer than the pod's grace period of {state.grace_seconds:g} s, so "
+                    "steps are lost if all workers get a notice at once. Raise terminationGracePeriodSeconds, "
+                    "if the cloud's notice allows, or set a short checkpoint.intervalSeconds.",
+                    warning=True,
+                )
+
+    def _hear_testimony(self, worker: Worker, testimony: Testimony) -> None:
+        hearing = self.job.hearing
+        if hearing and hearing.inquiry.number == testimony.inquiry and worker.pod in hearing.witnesses:
+            hearing.testimony[worker.pod] = testimony
+            for pod in testimony.reached:
+                if other := self.job.workers.get(pod):
+                    other.vouched_at = max(other.vouched_at, hearing.opened_at)
+
+    def _hear_finding(self, finding: Finding) -> None:
+        job = self.job
+        culprit = job.workers.get(finding.pod) if finding.pod else None
+        if finding.cause is Cause.STRAGGLER and culprit:
+            slow = finding.action is Action.REBALANCE
+            known, culprit.slow_since = culprit.slow_since, (culprit.slow_since or job.now) if slow else None
+            if known or not slow:
+                return
+        if finding.micro_batch_size is not None:
+            job.micro_batch_size = max(1, finding.micro_batch_size)
+        job.record_incident(finding.cause, finding.action, culprit, finding.message, disrupts=False)
+
+    def _hear_seeded(self, seeded: Seeded) -> None:
+        job, had = self.job, self.job.progress.step
+        if job.progress.running_seconds and any(
+            c.incident.cause is not Cause.PREEMPTED for c in job.log.open
+        ):
+            job.state_losses += 1
+        job.log.note_lost_steps(max(0, had - seeded.step), resumed=seeded.source is not None)
+        job.progress.step = seeded.step
+        job.progress.furthest_step = max(job.progress.furthest_step, seeded.step)
+        if seeded.source is not None:
+            job.announce(
+                "Resumed", f"Roster {job.lineup.number} resumed at step {seeded.step} from {seeded.source}."
+            )
+        elif had:
+            job.announce(
+                "StateLost",
+                f"No worker held the state of step {had} and there is no checkpoint, so roster "
+                f"{job.lineup.number} starts over. Set spec.checkpoint, or a shorter intervalSeconds.",
+                warning=True,
+            )
+
+    # Decisions.
+
+    def advance(self, now: float) -> list[tuple[str, Orders]]:
+        """Judges all that has been heard, and returns the orders that have changed."""
+        job = self.job
+        job.now = now
+        if job.gathering:
+            self._gather()
+        if not job.gathering and job.outcome is None:
+            losses.judge_losses(job)
+            completion.judge_completion(job)
+            faults.judge_exits(job)
+            stalls.judge_stalls(job)
+            faults.forgive(job)
+            self._reconsider_roster()
+            self._account()
+        survey, tuning, changed = job.survey(), summary.tuning(job), []
+        for worker in job.workers.values():
+            if worker.connected and worker.state:
+                orders = summary.orders_for(job, survey, worker, tuning)
+                if orders != worker.sent:
+                    worker.sent = orders
+                    changed.append((worker.pod, orders))
+        return changed
+
+    @property
+    def deadline(self) -> float | None:
+        """When `advance` is next due, if that is sooner than its regular beat."""
+        job = self.job
+        return None if job.broken_at is None else job.broken_at + self._cause_seconds()
+
+    def _cause_seconds(self) -> float:
+        return float(CAUSE_SECONDS[self.job.effective_mode] * 2 ** min(self.job.fruitless_rosters, 4))
+
+    def _gather(self) -> None:
+        """Rebuilds the roster in force from the agents' own accounts, so that a healthy job feels nothing."""
+        job = self.job
+        absent = any(
+            worker.expected and not worker.state and not worker.explained for worker in job.workers.values()
+        )
+        patience = max(RECONNECT_SECONDS, job.rules.worker_timeout_seconds)
+        if not job.listed or (absent and job.now - job.adopted_at < patience):
+            return
+        job.gathering = False
+        in_place = job.mode is Mode.IN_PLACE
+        seats = [
+            (trainer.seat, Member(worker.pod, local_rank, trainer.id if in_place else None), worker.state)
+            for worker in job.workers.values()
+            for local_rank, trainer in enumerate(worker.trainers)
+            if trainer.seat and worker.state
+        ]
+        if not seats:
+            return
+        number = max(seat.roster for seat, _, _ in seats)
+        seats = sorted((each for each in seats if each[0].roster == number), key=lambda each: each[0].rank)
+        members = [member for _, member, _ in seats]
+        if len(members) < seats[0][0].world_size:
+            # A stand-in for those who are missing: it is dead at once, and marks the leader's place if need be.
+            members.insert(len(members) if seats[0][0].rank == 0 else 0, Member("", 0, None))
+        job.highest_roster = max(job.lineup.number, number)
+        job.lineup = Lineup(number, tuple(members), paused=seats[0][0].paused, issued_at=job.now)
+        job.released = number if completion.was_released(job.survey().trainers()) else 0
+
+    def _reconsider_roster(self) -> None:
+        job = self.job
+        if job.released or job.done_at is not None or job.outcome:
+            return
+        survey = job.survey()
+        job.broken_at = (job.broken_at or job.now) if job.lineup.members and survey.broken else None
+        on_trial = job.fruitless_rosters >= stalls.FRUITLESS_ROSTERS
+        give_up = (
+            job.broken_at is not None and job.now >= job.broken_at + self._cause_seconds() and not on_trial
+        )
+        change = rosters.next_roster(survey, give_up=give_up or survey.needs_holders_alone)
+        if change is None or self._awaits_arrivals(change):
+            return
+        number = max(job.lineup.number, job.highest_roster) + 1
+        if number <= job.roster_ceiling:
+            job.fruitless_rosters += give_up and not survey.bereaved
+            self._issue(number, change)
+
+    def _awaits_arrivals(self, change: Change) -> bool:
+        job = self.job
+        if (
+            job.mode is Mode.IN_PLACE
+            or not change.members
+            or (change.urgent and job.progress.running_seconds)
+        ):
+            return False
+        pods = {member.pod for member in change.members}
+        coming = any(
+            worker.fact.node and not worker.gone and not worker.notice and worker.pod not in pods
+            for worker in job.workers.values()
+        )
+        grows = pods >= job.lineup.ranks.keys() and len(pods) < job.rules.max_workers
+        return grows and coming and job.now - job.arrived_at < ARRIVAL_SECONDS
+
+    def _issue(self, number: int, change: Change) -> None:
+        job, old = self.job, self.job.lineup
+        if change.urgent and old.members and self.activity in (Activity.TRAINING, Activity.FINISHING):
+            job.progress.charge(Use.DETECTION, job.now)
+        leader = job.workers[change.members[0].pod].state if change.members else None
+        job.lineup = Lineup(
+            number,
+            change.members,
+            paused=change.paused,
+            interrupts_below=number if change.urgent else old.interrupts_below,
+            master=(leader.host, leader.master_port) if leader else ("", 0),
+            issued_at=job.now,
+            previous=() if change.urgent else old.members,
+        )
+        job.broken_at = None
+        if job.hearing and job.hearing.inquiry.targets:
+            job.hearing = None
+
+    def _account(self) -> None:
+        job, survey = self.job, self.job.survey()
+        # No step will tell of such a roster's recovery: a plain script reports none, a finished loop has none.
+        stepless = survey.settled and job.lineup.members and (job.mode is None or survey.finishing)
+        if stepless and job.progress.roster < job.lineup.number:
+            job.progress.charge(_PAUSES.get(self.activity, Use.RECOVERY), job.now)
+            self._recover(job.lineup.number, job.now)
+        if pause := _PAUSES.get(self.activity):
+            job.progress.charge_pause(pause, job.now)
+        elif self.activity is Activity.FINISHING:
+            job.progress.charge(
+                Use.TRAINING if job.released or survey.ending else Use.CHECKPOINT_STALL, job.now
+            )
+        elif job.mode is None and survey.settled and not survey.broken:
+            job.progress.charge(Use.TRAINING, job.now)
+        self.activity = summary.activity(job)
+        job.progress.workers = len(job.lineup.ranks)
+        job.progress.idle_workers = max(
+            0, sum(w.present for w in job.workers.values()) - job.progress.workers
+        )
+
+    def conclude(self, *, succeeded: bool) -> None:
+        self.job.exit_status = 0 if succeeded else 1
+        if not succeeded:
+            self.job.fail("Stopped", "The controller ended the job.")

@@ -1,0 +1,76 @@
+"""How far a job is, how fast it goes, and where its time went."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+from seawall.coordinator.report import Pace, Record
+from seawall.protocol.control import Beat
+from seawall.reliability.ledger import Ledger, Use
+
+
+class Progress:
+    def __init__(self, record: Record, now: float) -> None:
+        self.step = record.step
+        self.furthest_step = record.furthest_step
+        self.running_seconds = record.running_seconds
+        self.roster = 0  # the latest that finished a step
+        self.stepped_at = -math.inf
+        self.voted_at = -math.inf  # when the present roster was last known to be whole
+        self.step_seconds = 0.0
+        self.stall_seconds: float | None = None
+        self.loss: float | None = None
+        self.workers = 0
+        self.idle_workers = 0
+        self.ledger = Ledger(
+            min(now, record.accounted_until or now),
+            dict(record.ledger_seconds),
+            dict(record.ledger_worker_seconds),
+        )
+        self._stall_owed = 0.0
+
+    def charge(self, use: Use, until: float) -> None:
+        span = self.ledger.charge(use, until, workers=self.workers, idle=self.idle_workers)
+        if use in (Use.TRAINING, Use.REDONE_WORK, Use.CHECKPOINT_STALL):
+            self.running_seconds += span
+
+    def charge_pause(self, use: Use, now: float) -> None:
+        """The last step's worth of time stays open: it may turn out to be the step that ends the pause."""
+        self.charge(use, now - self.step_seconds)
+
+    def note_stall(self, seconds: float) -> None:
+        self._stall_owed += seconds
+
+    def note_step(self, beat: Beat, at: float, *, pause: Use | None) -> None:
+        """Takes in a finished step. `pause` is what the job was doing, if it was not training."""
+        if (beat.step_roster, beat.step) <= (self.roster, self.step):
+            return
+        steps = beat.step - self.step
+        if pause or beat.step_roster > self.roster > 0:
+            self.charge(pause or Use.RECOVERY, at - max(steps, 1) * beat.step_seconds - self._stall_owed)
+        stall = min(self._stall_owed, max(0, at - self.ledger.until))
+        self._stall_owed -= stall
+        self.charge(Use.CHECKPOINT_STALL, self.ledger.until + stall)
+        if steps > 0:
+            redone = min(beat.step, self.furthest_step) - self.step
+            self.charge(
+                Use.REDONE_WORK, self.ledger.until + (at - self.ledger.until) * max(redone, 0) / steps
+            )
+        self.charge(Use.TRAINING, at)
+        self.roster, self.step, self.stepped_at = beat.step_roster, beat.step, at
+        self.furthest_step = max(self.furthest_step, beat.step)
+        self.step_seconds, self.loss = beat.step_seconds, beat.loss
+
+
+def pace(beats: Sequence[Beat]) -> Pace | None:
+    beats = [beat for beat in beats if beat.step_seconds > 0]
+    if not beats:
+        return None
+    step_seconds = fmean(beat.step_seconds for beat in beats)
+    return Pace(
+        step_seconds=step_seconds,
+        data_seconds=fmean(beat.data_seconds for beat in beats),
+        compute_seconds=fmean(beat.compute_seconds for beat in beats),
+        communication_seconds=fmean(beat.communication_seconds for beat in beats),
+        samples_per_second=sum(beat.samples for beat in beats) / step_seconds,
+    )

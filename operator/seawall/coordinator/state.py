@@ -1,0 +1,141 @@
+"""All that the coordinator knows about one job."""
+
+from dataclasses import dataclass, field
+
+from seawall.coordinator.facts import Rules
+from seawall.coordinator.incidents import Case, IncidentLog
+from seawall.coordinator.progress import Progress
+from seawall.coordinator.report import Announcement, Incident, Outcome, Record
+from seawall.coordinator.rosters import Field, Lineup
+from seawall.coordinator.verdicts import Budget
+from seawall.coordinator.workers import Worker
+from seawall.protocol.control import Inquiry, Testimony
+from seawall.protocol.saves import Commit
+from seawall.protocol.terms import Action, Cause, Mode
+
+
+@dataclass
+class Hearing:
+    """An inquiry and the answers so far."""
+
+    inquiry: Inquiry
+    witnesses: frozenset[str]
+    opened_at: float
+    testimony: dict[str, Testimony] = field(default_factory=dict)
+
+
+@dataclass
+class JobState:
+    rules: Rules
+    now: float
+    adopted_at: float
+    progress: Progress
+    log: IncidentLog
+    lineup: Lineup
+    budget: Budget
+    charged_at_step: int
+    charged_at_seconds: float  # of progress.running_seconds
+    mode: Mode | None
+    memory_limit_bytes: int | None
+    micro_batch_size: int | None
+    state_losses: int
+    avoided_nodes: dict[str, float]
+    retired_before: frozenset[str]
+    commit: Commit | None
+    output_uri: str | None
+
+    workers: dict[str, Worker] = field(default_factory=dict)
+    roster_ceiling: int = 0
+    highest_roster: int = 0  # that an earlier coordinator may have issued
+    listed: bool = False  # the controller has shown the job's pods
+    gathering: bool = True  # agents get time to reconnect before they are judged
+    established: int = 0
+    released: int = 0
+    broken_at: float | None = None
+    fruitless_rosters: int = 0  # given up in a row, with no death and no step between them
+    blamed_roster: int = 0  # the latest whose failure has an incident
+    arrived_at: float = 0  # when a worker last became able to train
+    done_at: float | None = None  # when the leader exited 0
+    hearing: Hearing | None = None
+    hearings: int = 0
+    heard_out_at: float = 0  # when the latest hearing ended
+    node_faults: dict[str, int] = field(default_factory=dict)
+    outcome: Outcome | None = None
+    exit_status: int | None = None
+    announcements: list[Announcement] = field(default_factory=list)
+    announced: dict[str, None] = field(default_factory=dict)
+
+    @classmethod
+    def resume(cls, rules: Rules, record: Record, now: float) -> "JobState":
+        return cls(
+            rules=rules,
+            now=now,
+            adopted_at=now,
+            progress=Progress(record, now),
+            log=IncidentLog(record.incidents),
+            lineup=Lineup(number=record.roster),
+            budget=Budget(record.restarts, record.replacements),
+            charged_at_step=record.charged_at_step,
+            charged_at_seconds=record.running_seconds,
+            mode=record.mode,
+            memory_limit_bytes=record.memory_limit_bytes,
+            micro_batch_size=record.micro_batch_size,
+            state_losses=record.state_losses,
+            avoided_nodes=dict(record.avoided_nodes),
+            retired_before=frozenset(record.retired_pods),
+            commit=record.commit,
+            output_uri=record.output_uri,
+        )
+
+    @property
+    def effective_mode(self) -> Mode:
+        """A script counts as plain until one of its processes calls join()."""
+        return self.mode or Mode.PLAIN
+
+    def survey(self) -> Field:
+        return Field(self.effective_mode, self.rules, self.lineup, self.workers, self.established, self.now)
+
+    def members(self) -> list[Worker]:
+        return [self.workers[pod] for pod in self.lineup.ranks if pod in self.workers]
+
+    def announce(self, reason: str, message: str, *, warning: bool = False) -> None:
+        """Once, however many workers bring the same news."""
+        if message not in self.announced:
+            self.announced[message] = None
+            self.announcements.append(Announcement(reason, message, warning))
+            if len(self.announced) > 64:
+                del self.announced[next(iter(self.announced))]
+            del self.announcements[:-64]
+
+    def fail(self, reason: str, message: str) -> None:
+        self.outcome = self.outcome or Outcome(False, reason, message)
+
+    def record_incident(
+        self,
+        cause: Cause,
+        action: Action,
+        worker: Worker | None,
+        message: str,
+        *,
+        evidence: str = "",
+        at: float | None = None,
+        disrupts: bool = True,
+        provisional: bool = False,
+    ) -> Case:
+        """An incident that `disrupts` stays open until a later roster has finished a step."""
+        incident = Incident(
+            number=0,
+            time=self.now if at is None else at,
+            cause=cause,
+            action=action,
+            pod=worker.pod if worker else None,
+            node=worker.fact.node if worker else None,
+            step=self.progress.step,
+            message=message[:1000],
+            evidence=evidence,
+            lost_steps=None if disrupts else 0,
+            recovery_seconds=None if disrupts else 0.0,
+        )
+        if disrupts:
+            self.blamed_roster = self.lineup.number
+        return self.log.add(incident, roster=self.lineup.number, provisional=provisional)

@@ -1,0 +1,210 @@
+"""Views of a job's state: orders for each agent, and the report for the controller."""
+
+from dataclasses import replace
+
+from seawall.coordinator import losses, progress, rosters
+from seawall.coordinator.report import Activity, Record, Report, SavePlan, Standing, WorkerView
+from seawall.coordinator.rosters import Field
+from seawall.coordinator.state import JobState
+from seawall.coordinator.workers import Worker
+from seawall.protocol.control import Orders, Roster, Stage, Tuning
+from seawall.protocol.terms import Mode
+from seawall.reliability import intervals
+
+UNHEARD_SECONDS = 30
+
+
+def save_plan(job: JobState) -> SavePlan:
+    mtbf = intervals.estimated_mtbf(job.progress.running_seconds, job.state_losses)
+    upload_seconds = job.commit.upload_seconds if job.commit else 0
+    interval = job.rules.interval_seconds or _rounded(
+        intervals.best_interval(job.progress.stall_seconds, mtbf, upload_seconds=upload_seconds)
+    )
+    return SavePlan(interval, job.progress.stall_seconds, _rounded(mtbf))
+
+
+def _rounded(seconds: float) -> float:
+    """To three digits, so that the passing of time alone seldom changes orders or status."""
+    return float(f"{seconds:.3g}")
+
+
+def tuning(job: JobState) -> Tuning:
+    rules = job.rules
+    return Tuning(
+        heartbeat_seconds=min(1.0, rules.worker_timeout_seconds / 5),
+        worker_timeout_seconds=rules.worker_timeout_seconds,
+        hang_timeout_seconds=rules.hang_timeout_seconds,
+        interval_seconds=save_plan(job).interval_seconds,
+        micro_batch_size=job.micro_batch_size,
+        checksum_every_steps=rules.checksum_every_steps,
+        audit_every_steps=rules.audit_every_steps,
+    )
+
+
+def orders_for(job: JobState, survey: Field, worker: Worker, settings: Tuning) -> Orders:
+    hearing = job.hearing
+    return Orders(
+        mode=job.mode,
+        index=worker.index or 0,
+        max_workers=job.rules.max_workers,
+        restarts=job.budget.restarts,
+        roster=None if job.gathering else _roster_for(job, worker),
+        released=job.released,
+        notice=worker.notice,
+        restart=tuple(sorted(worker.restart)),
+        discard=tuple(
+            trainer.id
+            for local_rank, trainer in enumerate(worker.trainers)
+            if not job.gathering and rosters.is_stale(survey, worker, local_rank)
+        ),
+        inquiry=hearing.inquiry if hearing and worker.pod in hearing.witnesses else None,
+        tuning=settings,
+        exit_status=1 if worker.retired and job.exit_status is None else job.exit_status,
+    )
+
+
+def _roster_for(job: JobState, worker: Worker) -> Roster:
+    lineup = job.lineup
+    roster = Roster(
+        number=lineup.number,
+        mode=job.effective_mode,
+        interrupts_below=lineup.interrupts_below,
+        world_size=len(lineup.members),
+        workers=len(lineup.ranks),
+        paused=lineup.paused,
+    )
+    ranks = lineup.ranks.get(worker.pod)
+    if not ranks:
+        return roster
+    slots = range(len(worker.trainers))
+    return replace(
+        roster,
+        ranks=tuple(ranks.get(slot) for slot in slots),
+        trainers=tuple(lineup.members[ranks[slot]].trainer or 0 if slot in ranks else 0 for slot in slots),
+        worker_rank=lineup.worker_ranks[worker.pod],
+        master_host=lineup.master[0],
+        master_port=lineup.master[1],
+    )
+
+
+def activity(job: JobState) -> Activity:
+    lineup, trained = job.lineup, job.progress.running_seconds > 0
+    if job.done_at is not None or job.released or (job.mode and job.survey().finishing):
+        return Activity.FINISHING
+    if job.gathering:
+        return Activity.TRAINING if trained else Activity.STARTING
+    if lineup.members and not lineup.paused and job.progress.roster >= max(lineup.interrupts_below, 1):
+        return Activity.TRAINING
+    if not trained:
+        return Activity.STARTING
+    available = sum(worker.present and not worker.notice for worker in job.workers.values())
+    short = available < job.rules.min_workers and (lineup.paused or not lineup.members)
+    return Activity.WAITING if short else Activity.RECOVERING
+
+
+def standing(job: JobState, worker: Worker) -> Standing:
+    if worker.retired:
+        return Standing.RETIRED
+    if worker.notice or worker.outgoing:
+        return Standing.LEAVING
+    if worker.lost_at is not None:
+        # Its replacement waits for the cause, since it may need more memory.
+        return Standing.STARTING if losses.is_unexplained(job, worker) else Standing.LOST
+    if worker.pod in job.lineup.ranks or (job.gathering and any(t.seat for t in worker.trainers)):
+        return Standing.ACTIVE
+    if job.effective_mode is Mode.IN_PLACE:
+        loaded = any(trainer.standpoint.stage is Stage.READY for trainer in worker.trainers)
+    else:
+        loaded = worker.state is not None and worker.state.warm
+    return Standing.SPARE if loaded and worker.present else Standing.STARTING
+
+
+def _waiting_for(job: JobState, now_doing: Activity, views: dict[str, WorkerView]) -> str | None:
+    if now_doing is Activity.TRAINING:
+        return None
+    if now_doing is Activity.FINISHING:
+        running = job.released or job.done_at or job.survey().ending
+        return "Running the code after the loop." if running else "Writing the final checkpoint."
+    workers = job.workers.values()
+    for worker in workers:
+        if worker.present and worker.state and not worker.state.saves.opened and worker.state.saves.failing:
+            return f"Waiting for the checkpoint store: {worker.state.saves.failing}"
+        if (
+            worker.fact.running
+            and not worker.state
+            and not worker.gone
+            and job.now - worker.running_at > UNHEARD_SECONDS
+        ):
+            return (
+                f"Pod {worker.pod} runs, but its agent has not reached the coordinator. "
+                "Read its log, and check that no NetworkPolicy blocks the way to the operator."
+            )
+    if job.lineup.members and not job.lineup.paused:
+        failing = _saves_failing(job)
+        return f"Waiting for the first step of {len(job.lineup.ranks)} workers." + (
+            f" {failing}" if failing else ""
+        )
+    ready = sum(view.standing in (Standing.ACTIVE, Standing.SPARE) for view in views.values())
+    loading = sum(view.connected and view.standing is Standing.STARTING for view in views.values())
+    what = "workers to load" if ready + loading >= job.rules.min_workers else "capacity"
+    return f"Waiting for {what}: {ready} of at least {job.rules.min_workers} workers are ready."
+
+
+def _saves_failing(job: JobState) -> str | None:
+    states = (worker.state for worker in job.workers.values() if worker.present and worker.state)
+    return next((state.saves.failing for state in states if state.saves.failing), None)
+
+
+def _view(job: JobState, worker: Worker) -> WorkerView:
+    ranks = tuple(job.lineup.ranks.get(worker.pod, {}).values())
+    costs = [beat.compute_seconds / beat.samples for beat in worker.beats.values() if beat.samples]
+    cost = max(costs) if ranks and costs else None
+    return WorkerView(worker.pod, worker.fact.node, standing(job, worker), worker.present, ranks, cost)
+
+
+def record(job: JobState) -> Record:
+    return Record(
+        roster=job.lineup.number,
+        mode=job.mode,
+        step=job.progress.step,
+        furthest_step=job.progress.furthest_step,
+        restarts=job.budget.restarts,
+        replacements=job.budget.replacements,
+        charged_at_step=job.charged_at_step,
+        memory_limit_bytes=job.memory_limit_bytes,
+        micro_batch_size=job.micro_batch_size,
+        state_losses=job.state_losses,
+        running_seconds=job.progress.running_seconds,
+        ledger_seconds=dict(job.progress.ledger.seconds),
+        ledger_worker_seconds=dict(job.progress.ledger.worker_seconds),
+        accounted_until=job.progress.ledger.until,
+        avoided_nodes=dict(job.avoided_nodes),
+        retired_pods=tuple(
+            sorted(w.pod for w in job.workers.values() if w.explained and w.retired and not w.deleted)
+        )
+        if job.listed
+        else tuple(sorted(job.retired_before)),
+        incidents=job.log.published,
+        commit=job.commit,
+        output_uri=job.output_uri,
+    )
+
+
+def report(job: JobState) -> Report:
+    views = {pod: _view(job, worker) for pod, worker in job.workers.items()}
+    now_doing = activity(job)
+    members = [worker for worker in job.members() if worker.present]
+    totals = (trainer.standpoint.total_steps for worker in members for trainer in worker.trainers)
+    saves = any(worker.state and worker.state.saves.output_uri for worker in members) or job.commit
+    return Report(
+        record=record(job),
+        activity=now_doing,
+        waiting_for=_waiting_for(job, now_doing, views),
+        workers=views,
+        outcome=job.outcome,
+        total_steps=next((total for total in totals if total is not None), None),
+        loss=job.progress.loss,
+        pace=progress.pace([beat for worker in members for beat in worker.beats.values()]),
+        save_plan=save_plan(job) if saves and job.mode else None,
+        saves_failing=_saves_failing(job),
+    )

@@ -1,0 +1,88 @@
+"""What a fault costs and what is done about it: bad luck is free, bugs are not."""
+
+from dataclasses import dataclass
+
+from seawall.coordinator.facts import Rules
+from seawall.protocol.terms import Action
+
+# New steps, or seconds of training, after which the retry budgets are whole again.
+REFILL_STEPS = 100
+REFILL_SECONDS = 600
+AVOID_NODE_SECONDS = 1800
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Retries used."""
+
+    restarts: int = 0
+    replacements: int = 0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    action: Action
+    budget: Budget
+    reason: str
+    memory_limit_bytes: int | None = None
+
+
+def after_crash(budget: Budget, rules: Rules, *, needs_new_pod: bool = False) -> Verdict:
+    if budget.restarts < rules.max_restarts and not needs_new_pod:
+        spent = Budget(budget.restarts + 1, budget.replacements)
+        return Verdict(Action.RESTART, spent, f"restart {spent.restarts} of {rules.max_restarts}")
+    if budget.replacements < rules.backoff_limit:
+        spent = Budget(0, budget.replacements + 1)
+        return Verdict(Action.REPLACE, spent, f"new pods, {spent.replacements} of {rules.backoff_limit}")
+    return Verdict(
+        Action.FAIL,
+        budget,
+        f"no retry is left (recovery.maxRestarts is {rules.max_restarts}, "
+        f"runPolicy.backoffLimit is {rules.backoff_limit})",
+    )
+
+
+def after_host_oom(
+    budget: Budget, rules: Rules, *, limit_bytes: int | None, grown_bytes: int | None
+) -> Verdict:
+    """`limit_bytes` is the dead pod's limit, and `grown_bytes` the one that new pods already get."""
+    ceiling = rules.max_memory_bytes
+    if limit_bytes is not None and grown_bytes is not None and limit_bytes < grown_bytes:
+        return Verdict(Action.REPLACE, budget, f"a new pod gets {size(grown_bytes)}", grown_bytes)
+    if limit_bytes is not None and ceiling is not None and limit_bytes < ceiling:
+        larger = min(2 * limit_bytes, ceiling)
+        return Verdict(Action.REPLACE, budget, f"a new pod gets {size(larger)}", larger)
+    if limit_bytes is None:
+        fix = (
+            "the trainer has no memory limit: set resources.limits.memory and a request that covers its need"
+        )
+    elif ceiling is None:
+        fix = f"raise resources.limits.memory from {size(limit_bytes)}, or set recovery.maxMemory"
+    else:
+        fix = f"the last limit tried is {size(limit_bytes)}: raise recovery.maxMemory from {size(ceiling)}"
+    retry = after_crash(budget, rules, needs_new_pod=True)
+    return Verdict(retry.action, retry.budget, f"{retry.reason}; {fix}", grown_bytes)
+
+
+def after_node_fault(budget: Budget, rules: Rules, *, again: bool, nodes_blamed: int) -> Verdict | None:
+    """For a fault that points at a node. None: it follows the job from node to node, so no node is to blame."""
+    if nodes_blamed >= max(2, rules.max_workers // 10):
+        return None
+    if again:
+        return Verdict(
+            Action.REPLACE, budget, f"the job avoids the node for {AVOID_NODE_SECONDS // 60} minutes"
+        )
+    return Verdict(Action.RESTART, budget, "restarted in place, as the fault may pass")
+
+
+def is_refilled(*, new_steps: int, seconds: float, reports_steps: bool) -> bool:
+    """Redone steps are not new, so a script that always fails at the same step refills nothing."""
+    return new_steps >= REFILL_STEPS or (seconds >= REFILL_SECONDS and (new_steps > 0 or not reports_steps))
+
+
+def size(count: int) -> str:
+    """A number of bytes as Kubernetes writes it."""
+    for suffix, unit in (("Gi", 1 << 30), ("Mi", 1 << 20), ("G", 10**9), ("M", 10**6), ("Ki", 1 << 10)):
+        if count % unit == 0:
+            return f"{count // unit}{suffix}"
+    return str(count)

@@ -1,0 +1,247 @@
+"""Messages between an agent and the coordinator.
+
+Both sides send their whole state, `WorkerState` and `Orders`, whenever it changes and after every
+reconnection. So a lost message or a new coordinator needs no special handling.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from seawall.protocol.saves import SaveState
+from seawall.protocol.terms import Action, Cause, Mode
+from seawall.protocol.wire import message
+
+
+class Stage(StrEnum):
+    IDLE = "Idle"  # no process yet: a plain script starts with its roster
+    LOADING = "Loading"
+    READY = "Ready"  # it has a seat or asks for one
+    FINISHED = "Finished"  # the last step and the final checkpoint are done
+    RELEASED = "Released"  # it runs the code after the loop
+    LEFT = "Left"  # it left the loop by `break` or by an exception
+    EXITED = "Exited"
+
+
+class ExitKind(StrEnum):
+    DONE = "Done"  # status 0, of its own accord
+    YIELDED = "Yielded"  # it was told to go, or asked to be restarted
+    VICTIM = "Victim"  # it failed because a peer did
+    FAULT = "Fault"
+    FATAL = "Fatal"  # no retry can help
+
+
+@dataclass(frozen=True)
+class Exit:
+    kind: ExitKind
+    message: str = ""
+    evidence: str = ""
+    cause: Cause = Cause.CRASH
+    local: bool = False  # the node is the suspect
+    permanent: bool = False  # ... and a restart on it cannot help
+    micro_batch_size: int | None = None  # a smaller one, which the next attempt should use
+
+
+@dataclass(frozen=True)
+class Seat:
+    roster: int
+    rank: int
+    world_size: int
+    paused: bool = False
+
+
+@message
+class Standpoint:
+    """A trainer's own account of where it is. Rosters are named by number; 0 is none."""
+
+    stage: Stage = Stage.LOADING
+    holds: bool = False  # it has the job's state
+    settled: int = 0  # the latest roster in which it compared positions and got the state
+    stepped: int = 0  # the latest roster in which it finished a step
+    crowded: int = 0  # the latest roster whose joiners came while a step was in flight
+    finished: int = 0  # the roster in which it waits to be released
+    broken: int = 0  # the latest roster that it had to give up
+    error: str = ""  # ... and why
+    leader: bool = False
+    total_steps: int | None = None
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """One of a pod's processes. Its place in `WorkerState.trainers` is its local rank."""
+
+    id: int  # unique within the pod: a restarted process has a new one
+    standpoint: Standpoint = Standpoint()
+    joined: bool = False  # it has called seawall.join()
+    seat: Seat | None = None  # the latest that it was given
+    exit: Exit | None = None
+
+
+@message
+class WorkerState:
+    host: str
+    ping_port: int
+    master_port: int  # free, for a plain script's rank 0
+    mode: Mode | None  # None: the script imports seawall and has not called join() yet
+    warm: bool  # a process can start at once
+    trainers: tuple[TrainerState, ...]
+    notice: str | None = None
+    grace_seconds: float = 30
+    saves: SaveState = SaveState()
+
+
+@dataclass(frozen=True)
+class Beat:
+    """A trainer's pulse. Ages are in seconds; durations are recent averages for one step."""
+
+    trainer: int
+    roster: int = 0
+    step: int = 0
+    step_roster: int = 0  # the roster that finished that step
+    steps_here: int = 0  # finished by this process
+    step_age: float | None = None
+    vote_age: float | None = None  # a vote that passed shows that the whole roster was alive
+    work_age: float | None = None  # since its last sign of progress of any kind
+    waiting: bool = False  # for its peers
+    busy: bool = False  # inside job.busy(), or moving state
+    loss: float | None = None
+    step_seconds: float = 0
+    data_seconds: float = 0
+    compute_seconds: float = 0
+    communication_seconds: float = 0
+    samples: float = 0
+    stall_seconds: float | None = None  # of the latest save
+    total_stall_seconds: float = 0
+
+
+@message
+class Heartbeat:
+    beats: tuple[Beat, ...] = ()
+
+
+@message
+class Hello:
+    version: int
+    token: str
+
+
+@message
+class Welcome:
+    version: int
+
+
+@message
+class Rejected:
+    message: str
+
+
+@dataclass(frozen=True)
+class Roster:
+    """One worker's view of a roster: its size does not grow with the job's."""
+
+    number: int
+    mode: Mode
+    interrupts_below: int  # a group of a lower number has lost a member and must stop at once
+    world_size: int
+    workers: int
+    paused: bool  # its members finish the step in flight and start no other
+    ranks: tuple[int | None, ...] = ()  # by local rank; empty for a worker that is left out
+    trainers: tuple[int, ...] = ()  # the ids that those ranks are for, where processes outlive rosters
+    worker_rank: int = 0
+    master_host: str = ""
+    master_port: int = 0
+
+
+@dataclass(frozen=True)
+class Target:
+    pod: str
+    host: str
+    port: int
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    """Asks an agent which of `targets` it can reach, and perhaps for its trainers' stacks."""
+
+    number: int
+    targets: tuple[Target, ...] = ()
+    stacks: bool = False
+
+
+@message
+class Testimony:
+    inquiry: int
+    reached: tuple[str, ...] = ()
+    unreached: tuple[str, ...] = ()
+    stacks: tuple[str, ...] = ()  # by local rank
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Settings that can change under a running job."""
+
+    heartbeat_seconds: float = 1
+    worker_timeout_seconds: float = 5
+    hang_timeout_seconds: float = 300
+    interval_seconds: float | None = None
+    micro_batch_size: int | None = None
+    checksum_every_steps: int = 100
+    audit_every_steps: int = 0
+
+
+@message
+class Orders:
+    mode: Mode | None = None
+    index: int = 0  # the worker's place before it has a seat; only one worker has 0
+    max_workers: int = 1
+    restarts: int = 0
+    roster: Roster | None = None
+    released: int = 0  # the roster whose members may leave the loop
+    notice: str | None = None
+    restart: tuple[int, ...] = ()  # trainers to end, if they still run, and start again
+    discard: tuple[int, ...] = ()  # trainers whose state the job has moved on from
+    inquiry: Inquiry | None = None
+    tuning: Tuning = Tuning()
+    exit_status: int | None = None  # the agent is to end with this
+
+
+@message
+class Finding:
+    """An incident that the trainers met and dealt with by themselves."""
+
+    cause: Cause
+    action: Action
+    message: str
+    pod: str | None = None  # the culprit, if there is one
+    micro_batch_size: int | None = None
+
+
+@message
+class Seeded:
+    """No process held the state, so it came from a checkpoint or (`source` is None) from the script."""
+
+    step: int
+    source: str | None
+
+
+@message
+class Remark:
+    """Something for the job's Events."""
+
+    reason: str
+    message: str
+    warning: bool = False
+
+
+@message
+class Put:
+    """Rendezvous: a value for the members of one roster. It also answers a `Get`."""
+
+    roster: int
+    key: str
+    value: str
+
+
+@message
+class Get:
+    roster: int
+    key: str

@@ -1,0 +1,84 @@
+"""What an agent and its trainers share: a socket, messages and a page of memory."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from seawall.protocol.control import Exit, Orders
+from seawall.protocol.saves import SaveState
+from seawall.protocol.settings import PodSettings
+from seawall.protocol.snapshots import Peer
+from seawall.protocol.terms import Mode
+from seawall.protocol.wire import message
+
+AGENT_SOCKET = "SEAWALL_AGENT_SOCKET"
+TRAINER_ID = "SEAWALL_TRAINER_ID"
+OUTPUT_DIR = "SEAWALL_OUTPUT_DIR"
+
+
+@message
+class Join:
+    trainer: int
+    mode: Mode
+
+
+@message
+class Introduction:
+    """The agent's answer to `Join`."""
+
+    settings: PodSettings
+    pod: str
+    node: str
+    peer: Peer
+    local_rank: int
+    local_world_size: int
+    pulse_file: str
+    stacks_file: str
+
+
+@message
+class Situation:
+    """All that a trainer acts on. The agent sends it on every change."""
+
+    orders: Orders
+    rank: int | None  # this process's place in `orders.roster`
+    noticed: bool
+    saves: SaveState
+
+
+@message
+class Farewell:
+    """A trainer's account of why it is about to end."""
+
+    exit: Exit
+
+
+class Pulse(ctypes.Structure):
+    """Written by a trainer as it works and read by its agent: it costs a step no system call, and stays
+    readable when the trainer is stuck. Times are on the monotonic clock, and 0 means never."""
+
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("roster", "step", "step_roster", "steps_here", "waiting")),
+        *((name, ctypes.c_double) for name in ("stepped_at", "voted_at", "worked_at", "busy_until")),
+        *((name, ctypes.c_double) for name in ("loss", "samples", "step_seconds", "data_seconds")),
+        *((name, ctypes.c_double) for name in ("compute_seconds", "communication_seconds")),
+        *((name, ctypes.c_double) for name in ("stall_seconds", "total_stall_seconds")),
+    )
+
+
+def map_pulse(path: Path) -> Pulse:
+    with path.open("r+b") as file:
+        return Pulse.from_buffer(mmap.mmap(file.fileno(), ctypes.sizeof(Pulse)))
+
+
+@contextlib.contextmanager
+def socket_address(path: Path) -> Iterator[str]:
+    """A name for `path` that fits a Unix socket's 108 bytes however deep its directory is."""
+    directory = os.open(path.parent, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{directory}/{path.name}"
+    finally:
+        os.close(directory)

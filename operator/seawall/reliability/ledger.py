@@ -1,0 +1,35 @@
+"""Where a job's time went. A cursor moves forward through time, so each second is charged exactly once."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class Use(StrEnum):
+    TRAINING = "training"
+    STARTUP = "startup"
+    CHECKPOINT_STALL = "checkpoint_stall"
+    DETECTION = "detection"
+    RECOVERY = "recovery"
+    REDONE_WORK = "redone_work"
+    WAITING_FOR_CAPACITY = "waiting_for_capacity"
+
+
+IDLE = "idle"  # worker-seconds of pods outside the roster: spares, and those that load or leave
+
+
+@dataclass
+class Ledger:
+    until: float
+    seconds: dict[str, float] = field(default_factory=dict)
+    worker_seconds: dict[str, float] = field(default_factory=dict)
+
+    def charge(self, use: Use, until: float, *, workers: int, idle: int) -> float:
+        """Gives the time from the cursor to `until` to `use`, and returns how much that was."""
+        span = until - self.until
+        if span <= 0:
+            return 0
+        self.until = until
+        self.seconds[use] = self.seconds.get(use, 0) + span
+        for name, count in ((use, workers), (IDLE, idle)):
+            self.worker_seconds[name] = self.worker_seconds.get(name, 0) + span * count
+        return span
