@@ -1,7 +1,10 @@
 """Fixtures for the sandbox's real servers. Each starts on first use and serves the whole test run."""
 
+import contextlib
+
 import pytest
 
+from seawall.sandbox.cluster import Sandbox
 from seawall.sandbox.store import Store
 
 
@@ -17,3 +20,30 @@ def s3(tmp_path_factory):
         yield store
     finally:
         store.stop()
+
+
+@pytest.fixture(scope="session")
+def control_plane(tmp_path_factory):
+    """A `Sandbox` with Seawall's CRD and RBAC, but with no operator, nodes or store.
+
+    `control_plane.kubeconfig` is the administrator's. Pods stay as the test leaves them.
+    """
+    with Sandbox(tmp_path_factory.mktemp("control-plane")).up(0, operator=False, store=False) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def sandbox(request, tmp_path_factory):
+    """A whole `Sandbox` with five nodes. Pods run in the repository's root."""
+    with contextlib.chdir(request.config.rootpath):
+        started = Sandbox(tmp_path_factory.mktemp("sandbox")).up(5)
+    with started:
+        yield started
+
+
+@pytest.fixture
+def clean_sandbox(sandbox):
+    """The same sandbox, with every fault undone and no job or pod, before the test and after it."""
+    sandbox.reset()
+    yield sandbox
+    sandbox.reset()

@@ -9,6 +9,7 @@ import platform
 import shutil
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,7 +59,8 @@ def install(group: Group) -> Path:
             if not complete.exists():
                 log.info("Installing %s into %s (once)", ", ".join(group.specs), prefix)
                 shutil.rmtree(prefix, ignore_errors=True)
-                asyncio.run(_download(group, prefix))
+                with ThreadPoolExecutor(1) as thread:  # the caller may be inside an event loop
+                    thread.submit(asyncio.run, _download(group, prefix)).result()
                 complete.touch()
     except OSError as error:
         raise SandboxError(

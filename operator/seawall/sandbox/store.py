@@ -15,9 +15,9 @@ BUCKET = "checkpoints"
 class Store:
     """Keeps its port, keys and objects in `directory`, so it comes back the same after `stop`."""
 
-    def __init__(self, directory: Path, *, log_file: Path | None = None) -> None:
+    def __init__(self, directory: Path, daemon: Daemon | None = None) -> None:
         self.directory = directory.absolute()
-        self.daemon = Daemon("store", self.directory / "pid", log_file or self.directory / "log")
+        self.daemon = daemon or Daemon("store", self.directory / "pid", self.directory / "log")
         identity = self.directory / "identity.json"
         if not identity.exists():
             self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -48,8 +48,7 @@ class Store:
                 "--quiet",
                 f"--address={LOOPBACK}:{self.port}",
                 f"--certs-dir={self.directory / 'certs'}",
-                # Relative to the server's directory, because it reads `{1...4}` in a path as a pattern.
-                f"./{data.name}",
+                data,
             ],
             {
                 **env,

@@ -1,0 +1,118 @@
+"""What a sandbox keeps in its directory, so that any later command can pick it up."""
+
+import json
+import os
+import secrets
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from seawall.sandbox.daemon import Daemon
+from seawall.sandbox.errors import SandboxError
+from seawall.sandbox.ports import free_ports
+
+# In the environment of every server and pod, so that `down` finds even those whose parent is gone.
+MARKER_VARIABLE = "SEAWALL_SANDBOX_ID"
+# What Python needs to find the same packages and libraries. Nothing else of the caller's reaches a pod.
+_INHERITED = ("LANG", "LC_ALL", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONUSERBASE", "TZ")
+
+
+@dataclass(frozen=True)
+class Ports:
+    etcd: int
+    etcd_peer: int
+    apiserver: int
+    nodes: int
+    coordinator: int
+    metrics: int
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Fixed by `up`."""
+
+    id: str
+    token: str  # the administrator's
+    ports: Ports
+    nodes: int
+    gpus: int
+    operator: bool
+    store: bool
+    python: str
+    working_directory: str
+    env: dict[str, str]  # the base environment of servers and pods
+
+    @property
+    def node_names(self) -> list[str]:
+        return [f"node-{number}" for number in range(1, self.nodes + 1)]
+
+    @property
+    def shared_memory(self) -> Path:
+        return Path("/dev/shm", f"seawall-{self.id}")
+
+
+class Layout:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.env_file = directory / "env"
+        self.kubeconfig = directory / "kubeconfig"
+        self.logs = directory / "logs"
+        self.state = directory / "state"
+        self.marker = directory / ".seawall-sandbox"
+        self.settings_file = self.state / "settings.json"
+        self.ca = self.state / "ca.crt"
+        self.certificate = self.state / "loopback.crt"
+        self.key = self.state / "loopback.key"
+
+    def daemon(self, name: str) -> Daemon:
+        return Daemon(name, self.state / f"{name}.pid", self.logs / f"{name}.log")
+
+    def load(self) -> Settings:
+        try:
+            saved = json.loads(self.settings_file.read_text())
+        except (FileNotFoundError, NotADirectoryError):
+            raise SandboxError(
+                f"No sandbox is up in {self.directory}. Check --dir, or start one with `seawall sandbox up`."
+            ) from None
+        return Settings(**saved | {"ports": Ports(**saved["ports"])})
+
+    def create(self, *, nodes: int, gpus: int, operator: bool, store: bool) -> Settings:
+        self.state.mkdir(mode=0o700)
+        self.logs.mkdir(mode=0o700)
+        identity = secrets.token_hex(6)
+        env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        env.setdefault("PYTHONUSERBASE", str(Path.home() / ".local"))
+        env |= {"PATH": self._search_path(), "HOME": str(self.state), MARKER_VARIABLE: identity}
+        settings = Settings(
+            id=identity,
+            token=secrets.token_hex(24),
+            ports=Ports(*free_ports(6)),
+            nodes=nodes,
+            gpus=gpus,
+            operator=operator,
+            store=store,
+            python=sys.executable,
+            working_directory=str(Path.cwd()),
+            env=env,
+        )
+        write_private(self.settings_file, json.dumps(asdict(settings), indent=2))
+        return settings
+
+    def _search_path(self) -> str:
+        """A PATH on which `python` and `python3` are this interpreter."""
+        interpreter = Path(sys.executable)
+        directories = [str(interpreter.parent), os.environ.get("PATH", os.defpath)]
+        aliases = self.state / "bin"
+        for name in ("python", "python3"):
+            if interpreter.with_name(name).resolve() != interpreter.resolve():
+                aliases.mkdir(exist_ok=True)
+                (aliases / name).symlink_to(interpreter)
+        return os.pathsep.join([str(aliases), *directories] if aliases.exists() else directories)
+
+
+def write_private(path: Path, text: str) -> None:
+    """Replace a file in one step with one that only its owner can read."""
+    draft = path.with_name(f".{path.name}.new")
+    draft.touch(mode=0o600)
+    draft.write_text(text)
+    draft.replace(path)

@@ -1,0 +1,162 @@
+"""Brings a sandbox up in dependency order, and takes it down leaving nothing but its logs."""
+
+import contextlib
+import fcntl
+import logging
+import os
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from seawall.sandbox import installation, processes, programs
+from seawall.sandbox.control_plane import ControlPlane
+from seawall.sandbox.daemon import wait_for_exit
+from seawall.sandbox.errors import SandboxError
+from seawall.sandbox.files import remove_tree
+from seawall.sandbox.fleet import Fleet
+from seawall.sandbox.layout import MARKER_VARIABLE, Layout, Settings, write_private
+from seawall.sandbox.ports import LOOPBACK
+from seawall.sandbox.store import Store
+
+log = logging.getLogger(__name__)
+
+MAX_NODES = 250  # a node's number is one byte of its pods' addresses
+SERVERS = ("nodes", "operator", "scheduler", "controller-manager", "apiserver", "etcd", "store")
+
+
+def up(layout: Layout, *, nodes: int, gpus: int, operator: bool, store: bool) -> None:
+    if not 0 <= nodes <= MAX_NODES:
+        raise SandboxError(f"A sandbox has 0 to {MAX_NODES} nodes, not {nodes}.")
+    if any(character in str(layout.directory) for character in ":,\n"):
+        raise SandboxError(
+            f"The sandbox's directory goes into lists such as KUBECONFIG, so {str(layout.directory)!r} "
+            "cannot have a colon, a comma or a line break. Choose another --dir."
+        )
+    programs.install(programs.KUBERNETES)
+    if store:
+        programs.install(programs.STORE)
+    with _locked(layout.directory):
+        _claim(layout)
+        try:
+            _start(layout, layout.create(nodes=nodes, gpus=gpus, operator=operator, store=store))
+        except BaseException:
+            _stop(layout)
+            raise
+
+
+def down(layout: Layout) -> bool:
+    """Returns whether there was a sandbox to take down."""
+    if not layout.marker.exists():
+        return False
+    with _locked(layout.directory):
+        was_up = layout.settings_file.exists()
+        _stop(layout)
+    return was_up
+
+
+def store_of(layout: Layout) -> Store:
+    return Store(layout.state / "store", layout.daemon("store"))
+
+
+def variables(layout: Layout, settings: Settings) -> dict[str, str]:
+    """What a client of this sandbox sets. Its PATH goes before the client's own."""
+    found = {
+        "KUBECONFIG": str(layout.kubeconfig),
+        "KUBECACHEDIR": str(layout.state / "kubectl-cache"),
+        "PATH": f"{programs.install(programs.KUBERNETES)}{os.pathsep}{Path(settings.python).parent}",
+        "SEAWALL_SANDBOX_DIR": str(layout.directory),
+    }
+    if settings.operator:
+        found["SEAWALL_METRICS_URL"] = f"http://{LOOPBACK}:{settings.ports.metrics}/metrics"
+    return found | (store_of(layout).env if settings.store else {})
+
+
+# A shell's settings for a real account, which would be mixed with the sandbox's keys.
+FOREIGN_VARIABLES = ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT", "AWS_ENDPOINT_URL_S3")
+
+
+def _shell_script(exported: dict[str, str]) -> str:
+    lines = [f"unset {' '.join(FOREIGN_VARIABLES)}"]
+    for name, value in exported.items():
+        lines.append(f"export {name}={shlex.quote(value)}" + (':"$PATH"' if name == "PATH" else ""))
+    return "\n".join(lines) + "\n"
+
+
+@contextlib.contextmanager
+def _locked(directory: Path) -> Iterator[None]:
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(directory, os.O_RDONLY)
+    except OSError as error:
+        raise SandboxError(f"Cannot use {directory}: {error.strerror}. Choose another --dir.") from error
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _claim(layout: Layout) -> None:
+    """Clear what an earlier sandbox left, and never anything else."""
+    if any(layout.daemon(name).pid for name in SERVERS):
+        raise SandboxError(
+            f"A sandbox is already up in {layout.directory}. "
+            "End it with `seawall sandbox down`, or choose another --dir."
+        )
+    if layout.marker.exists():
+        _stop(layout)
+        remove_tree(layout.logs)
+        return
+    for path in (layout.env_file, layout.kubeconfig, layout.logs, layout.state):
+        if os.path.lexists(path):
+            raise SandboxError(f"{path} exists and is not a sandbox's. Choose another --dir.")
+    try:
+        layout.marker.touch()
+    except OSError as error:
+        raise SandboxError(
+            f"Cannot write to {layout.directory}: {error.strerror}. Choose another --dir."
+        ) from error
+
+
+def _start(layout: Layout, settings: Settings) -> None:
+    control_plane = ControlPlane(layout, settings)
+    operator = installation.Operator(layout, settings)
+    log.info("Starting the control plane")
+    control_plane.write_credentials()
+    if settings.store:
+        store_of(layout).launch(settings.env)
+    control_plane.start_etcd()
+    control_plane.start_apiserver()
+    api = control_plane.client()
+    installation.install_resources(api, layout)
+    control_plane.start_controllers()
+
+    fleet = Fleet(layout, settings, api)
+    if settings.nodes:
+        log.info("Starting the nodes")
+        fleet.launch()
+    if settings.operator:
+        log.info("Starting the operator")
+        operator.write_credentials(control_plane)
+        operator.launch()
+    control_plane.wait_for_controllers()
+    fleet.wait_until_schedulable(settings.node_names)
+    if settings.store:
+        store_of(layout).wait()
+        installation.create_store_secret(api, store_of(layout).env)
+    if settings.operator:
+        operator.wait()
+    write_private(layout.env_file, _shell_script(variables(layout, settings)))
+
+
+def _stop(layout: Layout) -> None:
+    for name in SERVERS:
+        layout.daemon(name).kill()
+    if layout.settings_file.exists():
+        settings = layout.load()
+        strays = set(processes.with_variable(MARKER_VARIABLE, settings.id)) - {os.getpid()}
+        wait_for_exit(processes.kill(list(strays)))
+        remove_tree(settings.shared_memory)
+    remove_tree(layout.state)
+    layout.env_file.unlink(missing_ok=True)
+    layout.kubeconfig.unlink(missing_ok=True)
