@@ -122,6 +122,7 @@ class AwaitCommit:
     """From a rank that writes no share: its vault should still learn of the commit."""
 
     save: SaveId
+    shares: int
 
 
 # From a trainer: loading.
@@ -227,7 +228,7 @@ class ReadShareFile:
 
 @message
 class MirrorShare:
-    """Asks a vault to copy a share from `origin`. The replies are MirrorProgress, then Acknowledged."""
+    """Asks a vault to copy a share from `origin`. The reply is an Acknowledged."""
 
     origin: Peer
     save: SaveId
@@ -235,8 +236,8 @@ class MirrorShare:
 
 
 @message
-class MirrorProgress:
-    pass
+class Progress:
+    """Sent each second until the reply, to tell a busy peer from a frozen one."""
 
 
 @message

@@ -1,0 +1,99 @@
+"""Finding checkpoints in a store, and reading their files with the checksums checked."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Callable
+
+from seawall.checkpoint import keys
+from seawall.checkpoint.checksums import Bytes, Checksum
+from seawall.checkpoint.concurrency import each, in_thread, in_thread_to_the_end
+from seawall.checkpoint.keys import CheckpointId
+from seawall.checkpoint.manifest import Damaged, DataFile, Manifest, parse_manifest
+from seawall.checkpoint.store import Store
+
+FILES_AT_ONCE = 4
+
+Sink = Callable[[int, Bytes], object]  # takes an offset in the file and a piece; runs in a thread
+
+
+async def committed(store: Store) -> list[CheckpointId]:
+    """The checkpoints that have a manifest, newest first."""
+    return sorted(filter(None, map(keys.parse_manifest, await store.sizes(keys.MANIFESTS))), reverse=True)
+
+
+async def read_manifest(store: Store, checkpoint: CheckpointId) -> Manifest:
+    """Raises Damaged or NewerFormat."""
+    try:
+        data = await store.read(keys.manifest(checkpoint))
+    except FileNotFoundError:
+        raise Damaged(f"{keys.manifest(checkpoint)} is missing") from None
+    return await in_thread(parse_manifest, data, checkpoint)
+
+
+async def last_committed(store: Store) -> str | None:
+    """The name in the `latest` object, or a stand-in if that is damaged. None if there is no such object."""
+    try:
+        name = (await store.read(keys.LATEST)).decode(errors="replace").strip()
+    except FileNotFoundError:
+        return None
+    return name if keys.parse_name(name) else "a checkpoint"
+
+
+async def data_sizes(store: Store, files: tuple[DataFile, ...]) -> dict[str, int]:
+    prefixes = {file.key.rpartition("/")[0] for file in files}
+    listings = await each(prefixes, store.sizes, at_once=FILES_AT_ONCE)
+    return {key: size for listing in listings for key, size in listing.items()}
+
+
+def missing_file(files: tuple[DataFile, ...], sizes: dict[str, int]) -> str | None:
+    """What a listing shows to be wrong with `files`, if anything."""
+    for file in files:
+        if file.key not in sizes:
+            return f"{file.key} is missing"
+        if sizes[file.key] != file.size_bytes:
+            return f"{file.key} has {sizes[file.key]} bytes instead of {file.size_bytes}"
+    return None
+
+
+async def read_whole(store: Store, checkpoint: CheckpointId) -> Manifest:
+    """`read_manifest` that also requires every data file to be there, with its size."""
+    manifest = await read_manifest(store, checkpoint)
+    files = manifest.contents.files
+    if problem := missing_file(files, await data_sizes(store, files)):
+        raise Damaged(problem)
+    return manifest
+
+
+async def receive(file: DataFile, pieces: AsyncGenerator[Bytes, None], sink: Sink | None) -> None:
+    """Passes a file to `sink` as it arrives. Raises Damaged, after which what `sink` got is worthless."""
+    name = file.key or f"file {file.number} of share {file.share}"
+    checksum, size = Checksum.like(file.checksum), 0
+
+    def take(offset: int, piece: Bytes) -> None:
+        checksum.update(piece)
+        if sink is not None:
+            sink(offset, piece)
+
+    try:
+        async with contextlib.aclosing(pieces):
+            async for piece in pieces:
+                if size + len(piece) > file.size_bytes:
+                    raise Damaged(f"{name} is longer than its {file.size_bytes} bytes")
+                await in_thread_to_the_end(take, size, piece)
+                size += len(piece)
+    except FileNotFoundError:
+        raise Damaged(f"{name} is missing") from None
+    if size != file.size_bytes:
+        raise Damaged(f"{name} has {size} bytes instead of {file.size_bytes}")
+    if str(checksum) != file.checksum:
+        raise Damaged(f"{name} does not match its checksum")
+
+
+async def verify(store: Store, checkpoint: CheckpointId) -> Manifest:
+    """Reads every byte of a checkpoint. Raises Damaged or NewerFormat."""
+    manifest = await read_manifest(store, checkpoint)
+    await each(
+        manifest.contents.files,
+        lambda file: receive(file, store.stream(file.key), None),
+        at_once=FILES_AT_ONCE,
+    )
+    return manifest

@@ -1,0 +1,64 @@
+"""Keeps disk, checksums and parsing off the event loop, where an agent's heartbeats run."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    # Not the loop's own executor, which also resolves the coordinator's name.
+    return ThreadPoolExecutor(32, thread_name_prefix="checkpoint")
+
+
+async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """A cancelled caller leaves at once, and the function runs on."""
+    return await asyncio.wrap_future(_threads().submit(function, *args, **kwargs))
+
+
+async def in_thread_to_the_end(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """For short work on memory that the caller goes on to free or reuse: cancellation waits for it."""
+    future = asyncio.wrap_future(_threads().submit(function, *args, **kwargs))
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        await asyncio.wait([future])
+        future.exception()
+        raise
+
+
+async def each(items: Iterable[T], work: Callable[[T], Awaitable[R]], *, at_once: int) -> list[R]:
+    """The results in order. The first exception cancels the rest and is raised as it is."""
+    waiting = enumerate(items)
+    results: dict[int, R] = {}
+
+    async def worker() -> None:
+        for index, item in waiting:
+            results[index] = await work(item)
+
+    workers = [asyncio.create_task(worker()) for _ in range(at_once)]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        await cancel(workers)
+    return [results[index] for index in range(len(results))]
+
+
+async def cancel(tasks: Iterable["asyncio.Task[Any]"]) -> None:
+    """Ends tasks and waits for them."""
+    ending = list(tasks)
+    for task in ending:
+        if not task.cancelling():
+            task.cancel()
+    if ending:
+        await asyncio.wait(ending)
+    for task in ending:
+        with contextlib.suppress(asyncio.CancelledError):
+            task.exception()

@@ -1,0 +1,97 @@
+"""Writes one tracked module of a checkpoint as an ordinary safetensors file. Needs no torch."""
+
+import itertools
+import math
+import os
+import secrets
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from seawall.checkpoint import catalog
+from seawall.checkpoint.checksums import Bytes
+from seawall.checkpoint.concurrency import each, in_thread_to_the_end
+from seawall.checkpoint.manifest import Chunk, Contents, DataFile
+from seawall.checkpoint.store import Store
+from seawall.checkpoint.tensorfile import DTYPES, TensorInfo, lay_out
+
+
+class CannotExport(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Selection:
+    module: str
+    tensors: dict[str, TensorInfo]  # by state-dict key; tied weights appear under each of theirs
+    left_out: list[str]  # keys whose values safetensors cannot hold
+
+
+def select(contents: Contents, module: str | None) -> Selection:
+    """Chooses the module so named, or else the only one, or else the one named `model`."""
+    modules = [name for name, kind in contents.state["kinds"].items() if kind == "Module"]
+    if not modules:
+        raise CannotExport("The checkpoint holds no torch.nn.Module.")
+    chosen = module or (modules[0] if len(modules) == 1 else "model")
+    if chosen not in modules:
+        raise CannotExport(f"Choose one of the checkpoint's modules with --module: {', '.join(modules)}.")
+    tensors, left_out = {}, []
+    for key, node in contents.state["objects"][chosen]["items"]:
+        if isinstance(node, dict) and node.get("$") == "tensor" and not node.get("complex"):
+            tensors[key] = contents.tensors[node["index"]]
+        else:
+            left_out.append(key)
+    return Selection(chosen, tensors, left_out)
+
+
+async def export(store: Store, contents: Contents, selection: Selection, path: Path) -> None:
+    """Holds a few data files in memory at a time. `path` appears whole or not at all. Raises Damaged."""
+    layout = lay_out([replace(tensor, name=key) for key, tensor in selection.tensors.items()])
+    places: dict[str, list[tuple[TensorInfo, int]]] = defaultdict(list)
+    for key, tensor in selection.tensors.items():
+        places[tensor.name].append((tensor, layout.starts[key]))
+
+    def scatter(file: DataFile, data: memoryview, descriptor: int) -> None:
+        for chunk in file.chunks:
+            for tensor, start in places.get(chunk.tensor, ()):
+                for source, target, size in runs(chunk, tensor):
+                    _write_all(descriptor, data[source : source + size], start + target)
+
+    async def copy(file: DataFile, descriptor: int) -> None:
+        data = memoryview(bytearray(file.size_bytes))
+
+        def keep(offset: int, piece: Bytes) -> None:
+            data[offset : offset + len(piece)] = piece
+
+        await catalog.receive(file, store.stream(file.key), keep)
+        await in_thread_to_the_end(scatter, file, data, descriptor)
+
+    files = [file for file in contents.files if any(chunk.tensor in places for chunk in file.chunks)]
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with partial.open("xb", buffering=0) as output:
+            _write_all(output.fileno(), memoryview(layout.header), 0)
+            await each(files, lambda file: copy(file, output.fileno()), at_once=catalog.FILES_AT_ONCE)
+            os.fsync(output.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def runs(chunk: Chunk, tensor: TensorInfo) -> Iterator[tuple[int, int, int]]:
+    """A chunk's unbroken stretches, in bytes: the start in its file, the start in the tensor, the size."""
+    width = DTYPES[tensor.dtype].size_bytes
+    strides = [math.prod(tensor.shape[dim + 1 :]) * width for dim in range(len(tensor.shape))]
+    last_cut = max((dim for dim, size in enumerate(chunk.sizes) if size != tensor.shape[dim]), default=0)
+    size = math.prod(chunk.sizes[last_cut:]) * width
+    corner = sum(offset * stride for offset, stride in zip(chunk.offsets, strides, strict=True))
+    for number, index in enumerate(itertools.product(*map(range, chunk.sizes[:last_cut]))):
+        target = corner + sum(step * stride for step, stride in zip(index, strides, strict=False))
+        yield chunk.start + number * size, target, size
+
+
+def _write_all(descriptor: int, data: memoryview, offset: int) -> None:
+    while data:
+        written = os.pwrite(descriptor, data, offset)
+        data, offset = data[written:], offset + written

@@ -1,0 +1,87 @@
+"""The names of the objects under a checkpoint URI. Whatever has another name is not Seawall's."""
+
+import re
+from dataclasses import dataclass
+
+from seawall.protocol.snapshots import SaveId
+
+OWNERS = "owners"
+MANIFESTS = "manifests"
+RECEIPTS = "receipts"
+DATA = "data"
+LATEST = "latest"  # shows that a checkpoint was committed here, should every manifest go missing
+PARTIAL = r"\.[0-9a-f]{16}\.partial"  # ends the name of a file that is being written to a directory
+
+_NUMBER = "(0|[1-9][0-9]{0,18})"
+_NAME = f"owner{_NUMBER}-roster{_NUMBER}-step{_NUMBER}-save{_NUMBER}"
+_OWNER = re.compile(f"{OWNERS}/{_NUMBER}")
+_MANIFEST = re.compile(rf"{MANIFESTS}/{_NAME}\.json")
+_PARTS = (
+    re.compile(rf"{DATA}/{_NAME}/share[0-9]+-[0-9]+\.safetensors(?:{PARTIAL})?"),
+    re.compile(rf"{RECEIPTS}/{_NAME}/share[0-9]+\.json(?:{PARTIAL})?"),
+    re.compile(rf"{MANIFESTS}/{_NAME}\.json{PARTIAL}"),
+)
+
+
+@dataclass(frozen=True, order=True)
+class CheckpointId:
+    """Names a checkpoint under a URI. A greater one is newer."""
+
+    owner: int
+    save: SaveId
+
+    def __str__(self) -> str:
+        return f"owner{self.owner}-{save_name(self.save)}"
+
+
+def save_name(save: SaveId) -> str:
+    return f"roster{save.roster}-step{save.step}-save{save.sequence}"
+
+
+def owner(number: int) -> str:
+    return f"{OWNERS}/{number}"
+
+
+def output(owner: int) -> str:
+    return f"output/{owner}"
+
+
+def manifest(checkpoint: CheckpointId) -> str:
+    return f"{MANIFESTS}/{checkpoint}.json"
+
+
+def receipts(checkpoint: CheckpointId) -> str:
+    return f"{RECEIPTS}/{checkpoint}"
+
+
+def receipt(checkpoint: CheckpointId, share: int) -> str:
+    return f"{receipts(checkpoint)}/share{share}.json"
+
+
+def data(checkpoint: CheckpointId, share: int, number: int) -> str:
+    return f"{DATA}/{checkpoint}/share{share}-{number}.safetensors"
+
+
+def parse_name(name: str) -> CheckpointId | None:
+    return _checkpoint(re.fullmatch(_NAME, name))
+
+
+def parse_owner(key: str) -> int | None:
+    match = _OWNER.fullmatch(key)
+    return int(match[1]) if match else None
+
+
+def parse_manifest(key: str) -> CheckpointId | None:
+    return _checkpoint(_MANIFEST.fullmatch(key))
+
+
+def parse_part(key: str) -> CheckpointId | None:
+    """The save that wrote `key`, if it is a data file, a receipt or a half-written file."""
+    return _checkpoint(next(filter(None, (pattern.fullmatch(key) for pattern in _PARTS)), None))
+
+
+def _checkpoint(match: re.Match[str] | None) -> CheckpointId | None:
+    if match is None:
+        return None
+    number, roster, step, sequence = map(int, match.groups())
+    return CheckpointId(number, SaveId(roster, step, sequence))

@@ -1,0 +1,175 @@
+"""What a checkpoint consists of, and the self-checking JSON that says so (docs/checkpoints.md)."""
+
+import hashlib
+import json
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from seawall.checkpoint import keys
+from seawall.checkpoint.keys import CheckpointId
+from seawall.checkpoint.tensorfile import DTYPES, TensorInfo
+from seawall.protocol import wire
+from seawall.protocol.snapshots import DataPosition
+
+FORMAT = 1
+
+T = TypeVar("T")
+
+_SEAL_BYTES = len(b'{"sha256":"",') + 64
+
+
+class Damaged(Exception):
+    """A checkpoint, or one of its files, is not as it was written."""
+
+
+class NewerFormat(Exception):
+    """A later release of Seawall wrote this."""
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A box cut from a tensor, stored in row-major order."""
+
+    tensor: str
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    start: int  # in bytes from the start of its file
+
+
+@dataclass(frozen=True)
+class DataFile:
+    share: int
+    number: int  # within its share
+    size_bytes: int
+    frozen: bool  # it holds only parameters that take no gradient, so the next save may find it unchanged
+    chunks: tuple[Chunk, ...]
+    checksum: str = ""
+    key: str = ""  # empty while it is only in memory
+
+
+@dataclass(frozen=True)
+class Contents:
+    position: DataPosition
+    state: Any  # the codec's tree; its tensor indices refer to `tensors`
+    tensors: tuple[TensorInfo, ...]
+    files: tuple[DataFile, ...]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(file.size_bytes for file in self.files)
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of a save. In the store it is the receipt that the rank's files have arrived."""
+
+    share: int
+    shares: int
+    layout: str
+    contents: Contents  # `state` and `tensors` are filled in only by share 0
+    upload_seconds: float = 0
+
+
+@dataclass(frozen=True)
+class Manifest:
+    id: CheckpointId
+    job: str  # namespace/name
+    job_uid: str
+    committed_at: float  # seconds since the epoch
+    upload_seconds: float
+    contents: Contents
+
+
+def seal(document: object) -> bytes:
+    """JSON whose first member is the SHA-256 of all that follows it."""
+    rest = wire.to_json({"format": FORMAT, **vars(document)}).encode()[1:]
+    return _seal_for(rest) + rest
+
+
+def unseal(kind: type[T], data: bytes, key: str) -> T:
+    """Raises Damaged or NewerFormat."""
+    try:
+        plain = json.loads(data)
+        version = plain["format"]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise Damaged(f"{key} is cut short or is not Seawall's JSON") from None
+    if isinstance(version, int) and version > FORMAT:
+        raise NewerFormat(
+            f"{key} has checkpoint format {version}, and this release of Seawall reads up to format "
+            f"{FORMAT}. Upgrade Seawall, or use another checkpoint URI."
+        )
+    if data[:_SEAL_BYTES] != _seal_for(data[_SEAL_BYTES:]):
+        raise Damaged(f"{key} does not match its checksum")
+    try:
+        return wire.from_plain(kind, plain)
+    except wire.ProtocolError as error:
+        raise Damaged(f"{key} is {error}") from None
+
+
+def parse_manifest(data: bytes, checkpoint: CheckpointId) -> Manifest:
+    """Raises Damaged or NewerFormat."""
+    key = keys.manifest(checkpoint)
+    manifest = unseal(Manifest, data, key)
+    if manifest.id != checkpoint:
+        raise Damaged(f"{key} is the manifest of {manifest.id}")
+    for file in manifest.contents.files:
+        if keys.parse_part(file.key) is None:
+            raise Damaged(f"{key} refers to {file.key!r}, which is no data file")
+    check_contents(manifest.contents)
+    return manifest
+
+
+def combine(shares: Sequence[Share]) -> Contents:
+    """The whole of a save from all of its shares. Raises Damaged if they do not belong together."""
+    ordered = sorted(shares, key=lambda share: share.share)
+    first = ordered[0]
+    if [(share.share, share.shares) for share in ordered] != [(n, first.shares) for n in range(first.shares)]:
+        raise Damaged("its ranks disagree about the number of shares")
+    for share in ordered:
+        if share.layout != first.layout:
+            raise Damaged(
+                f"shares 0 and {share.share} come from state with different tensors. Every rank must hold "
+                "the same tracked state; keep what only the leader has in job.state"
+            )
+    files = tuple(file for share in ordered for file in share.contents.files)
+    contents = Contents(first.contents.position, first.contents.state, first.contents.tensors, files)
+    check_contents(contents)
+    return contents
+
+
+def check_contents(contents: Contents) -> None:
+    """Raises Damaged unless the chunks lie within their files and tensors, and add up to the tensors."""
+    tensors = {tensor.name: tensor for tensor in contents.tensors}
+    if any(tensor.dtype not in DTYPES for tensor in contents.tensors):
+        raise Damaged("a tensor has an unknown type")
+    elements: Counter[str] = Counter()
+    corners = set()
+    for file in contents.files:
+        for chunk in file.chunks:
+            tensor = tensors.get(chunk.tensor)
+            if tensor is None or not _fits(chunk, tensor, file) or (chunk.tensor, chunk.offsets) in corners:
+                raise Damaged(f"a chunk of {chunk.tensor!r} is out of place")
+            corners.add((chunk.tensor, chunk.offsets))
+            elements[chunk.tensor] += math.prod(chunk.sizes)
+    for tensor in contents.tensors:
+        if elements[tensor.name] != math.prod(tensor.shape):
+            raise Damaged(f"its chunks do not add up to {tensor.name!r}")
+
+
+def _fits(chunk: Chunk, tensor: TensorInfo, file: DataFile) -> bool:
+    end = chunk.start + math.prod(chunk.sizes) * DTYPES[tensor.dtype].size_bytes
+    return (
+        len(chunk.offsets) == len(chunk.sizes) == len(tensor.shape)
+        and all(
+            0 <= offset < offset + size <= whole
+            for offset, size, whole in zip(chunk.offsets, chunk.sizes, tensor.shape, strict=True)
+        )
+        and 0 <= chunk.start <= end <= file.size_bytes
+    )
+
+
+def _seal_for(rest: bytes) -> bytes:
+    return b'{"sha256":"%s",' % hashlib.sha256(rest).hexdigest().encode()

@@ -1,0 +1,50 @@
+"""The agent's slots, mapped into the trainer."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Mapped:
+    def __init__(self, path: str, *, populate: bool) -> None:
+        flags = mmap.MAP_SHARED | (getattr(mmap, "MAP_POPULATE", 0) if populate else 0)
+        with Path(path).open("r+b") as file:
+            self.map = mmap.mmap(file.fileno(), 0, flags)
+        # Otherwise each data-loader worker would keep the mapping, and could write to it.
+        self.map.madvise(mmap.MADV_DONTFORK)
+        self._bytes = torch.frombuffer(self.map, dtype=torch.uint8)
+        self._pinned: bool | None = None  # None: not tried
+
+    def tensor(self, start: int, dtype: torch.dtype, sizes: Sequence[int]) -> Tensor:
+        return self._bytes[start : start + math.prod(sizes) * dtype.itemsize].view(dtype).view(tuple(sizes))
+
+    def pin(self) -> None:
+        """Lets the GPU copy straight into it. Where that is refused, copies are only slower."""
+        if self._pinned is None:
+            runtime: Any = torch.cuda.cudart()
+            self._pinned = int(runtime.cudaHostRegister(self._bytes.data_ptr(), len(self.map), 0)) == 0
+            if not self._pinned:
+                _clear_cuda_error()
+
+    def release(self) -> None:
+        """The memory is unmapped when the last tensor that views it is gone."""
+        if self._pinned:
+            runtime: Any = torch.cuda.cudart()
+            runtime.cudaHostUnregister(self._bytes.data_ptr())
+            self._pinned = False
+
+    def __del__(self) -> None:
+        if getattr(self, "_pinned", None) and not torch.cuda._is_in_bad_fork():
+            self.release()
+
+
+def _clear_cuda_error() -> None:
+    # The runtime keeps a failed call's error, and torch would raise it after the script's next kernel.
+    with contextlib.suppress(RuntimeError):
+        torch.zeros(1, device="cuda").add_(1)

@@ -1,0 +1,84 @@
+"""Puts a checkpoint's chunks together into tensors that are laid out as the live ones are."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seawall.checkpoint.manifest import Contents, Damaged, DataFile
+from seawall.training import codec
+from seawall.training.checkpoints import shards
+from seawall.training.checkpoints.memory import Mapped
+from seawall.training.checkpoints.plan import Box, whole
+from seawall.training.errors import SeawallError
+from seawall.training.tracked import Tracked
+
+
+class Reader:
+    """Gathers into memory of its own, so that a damaged file found late has touched no live tensor."""
+
+    def __init__(self, contents: Contents, tracked: Tracked) -> None:
+        """Raises CheckpointMismatch or Damaged, before any data has been fetched."""
+        self._contents = contents
+        self._outline = {
+            info.name: torch.empty(info.shape, dtype=codec.TORCH_DTYPES[info.dtype], device="meta")
+            for info in contents.tensors
+        }
+        state = self._decode(list(self._outline.values()))
+        tracked.check(state)
+        templates = {id(saved): live for saved, live in tracked.counterparts(state) if codec.is_dtensor(live)}
+        self._templates = {name: templates.get(id(tensor)) for name, tensor in self._outline.items()}
+        self._boxes: dict[str, Box | None] = {}
+        self._locals: dict[str, Tensor] = {}
+        self._filled: Counter[str] = Counter()
+        for name, tensor in self._outline.items():
+            template = self._templates[name]
+            if template is not None and template.shape == tensor.shape:
+                self._boxes[name], shape = shards.local_box(template), template.to_local().shape
+            else:
+                self._boxes[name], shape = whole(tensor.shape), tensor.shape
+            self._locals[name] = torch.empty(shape, dtype=tensor.dtype, device="cpu")
+
+    def needed(self) -> tuple[int, ...]:
+        return tuple(
+            index
+            for index, file in enumerate(self._contents.files)
+            if any(self._wanted(chunk.tensor, Box(chunk.offsets, chunk.sizes)) for chunk in file.chunks)
+        )
+
+    def take(self, file: DataFile, memory: Mapped, offset: int) -> None:
+        for chunk in file.chunks:
+            stored, held = Box(chunk.offsets, chunk.sizes), self._boxes[chunk.tensor]
+            if held is not None and (part := held.overlap(stored)):
+                local = self._locals[chunk.tensor]
+                source = memory.tensor(offset + chunk.start, local.dtype, chunk.sizes)
+                local[part.within(held)].copy_(source[part.within(stored)])
+                self._filled[chunk.tensor] += math.prod(part.sizes)
+
+    def state(self) -> Any:
+        """Raises Damaged."""
+        tensors = []
+        for name, local in self._locals.items():
+            if self._filled[name] != local.numel():
+                raise Damaged(f"its chunks do not cover {name!r}")
+            template = self._templates[name]
+            tensors.append(
+                local if template is None else shards.wrap(local, self._outline[name].shape, template)
+            )
+        return self._decode(tensors)
+
+    def _wanted(self, name: str, stored: Box) -> bool:
+        held = self._boxes[name]
+        return held is not None and held.overlap(stored) is not None
+
+    def _decode(self, tensors: list[Tensor]) -> Any:
+        try:
+            return codec.decode(self._contents.state, tensors)
+        except ModuleNotFoundError as error:
+            raise SeawallError(
+                f"The checkpoint holds NumPy values. Install {error.name} in the image."
+            ) from None
+        except (ValueError, LookupError, TypeError) as error:
+            raise Damaged(f"its state cannot be read ({error})") from None
