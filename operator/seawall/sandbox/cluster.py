@@ -44,6 +44,8 @@ class Sandbox:
         return lifecycle.down(self._layout)
 
     def __enter__(self) -> Self:
+        """The sandbox now ends with the block, even if this process is killed inside it."""
+        lifecycle.tie_to_this_process(self._layout)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -75,7 +77,7 @@ class Sandbox:
         layout, settings = self._layout, self._layout.load()
         wait = wait and layout.daemon("apiserver").pid is not None  # nothing becomes ready without it
         if target == "apiserver":
-            ControlPlane(layout, settings).start_apiserver()
+            ControlPlane(layout, settings).restore_apiserver()
         elif target == "store":
             store = lifecycle.store_of(layout)
             store.launch(settings.env)
@@ -91,7 +93,7 @@ class Sandbox:
                 self._fleet().wait_until_schedulable([target])
 
     def reset(self) -> None:
-        """Restore everything, uncordon and untaint the nodes, and delete every job and pod. Checkpoints stay."""
+        """Undo every fault, cordon and taint, and delete every job and pod. Checkpoints stay."""
         for server in self._mortal_servers():
             self.restore(server)
         for node in self.nodes:

@@ -108,6 +108,18 @@ class ControlPlane:
         api = self.client()
         layout.daemon("apiserver").wait_until(lambda: api.find("/readyz") is not None)
 
+    def restore_apiserver(self) -> None:
+        """The controllers start afresh, as they do in a cluster once they have lost their leases.
+
+        Otherwise they would judge the nodes by heartbeats from before the outage.
+        """
+        if self._layout.daemon("apiserver").pid:
+            return
+        for name in ("controller-manager", "scheduler"):
+            self._layout.daemon(name).kill()
+        self.start_apiserver()
+        self.start_controllers()
+
     def start_controllers(self) -> None:
         """Start them after installing CRDs: the garbage collector notices a later one only after 30 s."""
         common = [

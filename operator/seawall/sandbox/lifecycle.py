@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 MAX_NODES = 250  # a node's number is one byte of its pods' addresses
 SERVERS = ("nodes", "operator", "scheduler", "controller-manager", "apiserver", "etcd", "store")
+# A shell's settings for a real account, which would be mixed with the sandbox's keys.
+FOREIGN_VARIABLES = ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT", "AWS_ENDPOINT_URL_S3")
 
 
 def up(layout: Layout, *, nodes: int, gpus: int, operator: bool, store: bool) -> None:
@@ -54,6 +56,12 @@ def down(layout: Layout) -> bool:
     return was_up
 
 
+def tie_to_this_process(layout: Layout) -> None:
+    settings = layout.load()
+    command = [settings.python, "-m", "seawall.sandbox.keeper", str(layout.directory), str(os.getpid())]
+    layout.daemon("keeper").start(command, settings.env)
+
+
 def store_of(layout: Layout) -> Store:
     return Store(layout.state / "store", layout.daemon("store"))
 
@@ -69,10 +77,6 @@ def variables(layout: Layout, settings: Settings) -> dict[str, str]:
     if settings.operator:
         found["SEAWALL_METRICS_URL"] = f"http://{LOOPBACK}:{settings.ports.metrics}/metrics"
     return found | (store_of(layout).env if settings.store else {})
-
-
-# A shell's settings for a real account, which would be mixed with the sandbox's keys.
-FOREIGN_VARIABLES = ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT", "AWS_ENDPOINT_URL_S3")
 
 
 def _shell_script(exported: dict[str, str]) -> str:

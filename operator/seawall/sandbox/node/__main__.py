@@ -1,0 +1,52 @@
+"""Started by `seawall sandbox up`, with the sandbox's directory as its argument."""
+
+import asyncio
+import logging
+import ssl
+import sys
+from functools import partial
+from pathlib import Path
+
+import aiohttp
+from aiohttp import web
+
+from seawall.sandbox.client import Json, tls_context
+from seawall.sandbox.control_plane import ControlPlane
+from seawall.sandbox.layout import Layout
+from seawall.sandbox.node.api import Api
+from seawall.sandbox.node.host import Host
+from seawall.sandbox.node.machine import Machine
+from seawall.sandbox.node.memory import MemoryWatch
+from seawall.sandbox.node.runtime import Runtime
+from seawall.sandbox.node.server import Server
+from seawall.sandbox.ports import LOOPBACK
+
+
+async def serve(layout: Layout) -> None:
+    settings = layout.load()
+    session = aiohttp.ClientSession(
+        ControlPlane(layout, settings).url,
+        headers={"Authorization": f"Bearer {settings.token}"},
+        connector=aiohttp.TCPConnector(ssl=tls_context(layout)),
+    )
+    async with session, asyncio.TaskGroup() as tasks:
+        host = Host(layout, settings, Api(session), Runtime(), tasks)
+        machines = {name: Machine(host, name, number) for number, name in enumerate(settings.node_names, 1)}
+
+        def route(pod: Json, *, removed: bool = False) -> None:
+            if machine := machines.get(pod["spec"]["nodeName"]):
+                machine.observe(pod, removed=removed)
+
+        runner = web.AppRunner(Server(machines).application, access_log=None, handler_cancellation=True)
+        await runner.setup()
+        tls = tls_context(layout, ssl.Purpose.CLIENT_AUTH)
+        await web.TCPSite(runner, LOOPBACK, settings.ports.nodes, ssl_context=tls).start()
+        tasks.create_task(host.api.watch_pods(route, partial(route, removed=True)))
+        tasks.create_task(MemoryWatch(host.runtime).run())
+        for machine in machines.values():
+            tasks.create_task(machine.run())
+
+
+if __name__ == "__main__":
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    asyncio.run(serve(Layout(Path(sys.argv[1]))))

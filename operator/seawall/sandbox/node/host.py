@@ -1,0 +1,17 @@
+"""What all the nodes share."""
+
+import asyncio
+from dataclasses import dataclass
+
+from seawall.sandbox.layout import Layout, Settings
+from seawall.sandbox.node.api import Api
+from seawall.sandbox.node.runtime import Runtime
+
+
+@dataclass(frozen=True)
+class Host:
+    layout: Layout
+    settings: Settings
+    api: Api
+    runtime: Runtime
+    tasks: asyncio.TaskGroup
