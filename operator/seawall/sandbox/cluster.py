@@ -31,12 +31,15 @@ class Sandbox:
         self._layout = Layout(self.directory)
         self.kubeconfig = self._layout.kubeconfig
         self.logs = self._layout.logs
+        self._owned = False
 
     def up(
         self, nodes: int = DEFAULT_NODES, *, gpus: int = 0, operator: bool = True, store: bool = True
     ) -> Self:
         """Returns when a job can be applied. If it fails, nothing is left running."""
         lifecycle.up(self._layout, nodes=nodes, gpus=gpus, operator=operator, store=store)
+        if self._owned:
+            lifecycle.tie_to_this_process(self._layout)
         return self
 
     def down(self) -> bool:
@@ -45,10 +48,13 @@ class Sandbox:
 
     def __enter__(self) -> Self:
         """The sandbox now ends with the block, even if this process is killed inside it."""
-        lifecycle.tie_to_this_process(self._layout)
+        self._owned = True
+        if self._layout.settings_file.exists():
+            lifecycle.tie_to_this_process(self._layout)
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._owned = False
         self.down()
 
     def preempt(self, node: str, notice_seconds: float = DEFAULT_NOTICE_SECONDS) -> None:

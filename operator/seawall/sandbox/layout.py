@@ -81,6 +81,9 @@ class Layout:
         self.logs.mkdir(mode=0o700)
         identity = secrets.token_hex(6)
         env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        if "PYTHONPATH" in env:  # servers and pods run in other directories
+            entries = filter(None, env["PYTHONPATH"].split(os.pathsep))
+            env["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in entries)
         env.setdefault("PYTHONUSERBASE", str(Path.home() / ".local"))
         env |= {"PATH": self._search_path(), "HOME": str(self.state), MARKER_VARIABLE: identity}
         settings = Settings(
