@@ -1,0 +1,70 @@
+"""One live job per checkpoint URI. The job that had it first keeps it."""
+
+from collections.abc import Iterable
+
+from seawall.api.job import Job
+from seawall.checkpoint import uri
+from seawall.controller.cache import Cache
+from seawall.controller.kube import Kube, job_path
+from seawall.coordinator.report import Outcome
+
+
+class Claims:
+    def __init__(self, cache: Cache, kube: Kube) -> None:
+        self._cache = cache
+        self._kube = kube
+        self._holders: dict[str, str] = {}  # canonical URI -> job UID
+        self._locations: dict[str, str] = {}  # the reverse
+
+    def restore(self, jobs: Iterable[Job]) -> None:
+        """Gives each URI to the job that an earlier operator admitted, or else to the oldest."""
+        for job in sorted(jobs, key=lambda job: (not job.status.phase, str(job.metadata.creation_timestamp))):
+            if job.spec.checkpoint and _is_live(job):
+                try:
+                    location = str(uri.parse(job.spec.checkpoint.uri))
+                except ValueError:
+                    continue  # `objection` says so in the job's own pass
+                if location not in self._holders:
+                    self._take(location, job)
+
+    async def objection(self, job: Job) -> Outcome | None:
+        """Claims the job's URI, or says why the job cannot have it."""
+        if job.spec.checkpoint is None or job.metadata.uid in self._locations:
+            return None
+        try:
+            location = str(uri.parse(job.spec.checkpoint.uri))
+        except ValueError as error:
+            return Outcome(False, "InvalidCheckpointUri", f"spec.checkpoint.uri is not usable: {error}")
+        if holder := self._live_holder(location):
+            # The watch may not have told us yet that the holder was deleted a moment ago.
+            raw = await self._kube.find(job_path(holder.metadata.namespace, holder.metadata.name))
+            if raw and raw["metadata"]["uid"] == holder.metadata.uid:
+                self._cache.job_table.put(raw)
+            else:
+                self._cache.job_table.drop(holder.metadata.uid)
+        if holder := self._live_holder(location):
+            neighbours = holder.metadata.namespace == job.metadata.namespace
+            who = f"the job {holder.metadata.name}" if neighbours else "a job in another namespace"
+            message = (
+                f"spec.checkpoint.uri {location} is in use by {who}, and two jobs would overwrite each "
+                "other's checkpoints. Delete this job, and apply it with another URI or once that one ends."
+            )
+            return Outcome(False, "CheckpointUriInUse", message)
+        self._take(location, job)
+        return None
+
+    def release(self, job_uid: str) -> None:
+        if location := self._locations.pop(job_uid, None):
+            del self._holders[location]
+
+    def _take(self, location: str, job: Job) -> None:
+        self.release(self._holders.get(location, ""))
+        self._holders[location], self._locations[job.metadata.uid] = job.metadata.uid, location
+
+    def _live_holder(self, location: str) -> Job | None:
+        job = self._cache.jobs.get(self._holders.get(location, ""))
+        return job if isinstance(job, Job) and _is_live(job) else None
+
+
+def _is_live(job: Job) -> bool:
+    return not job.status.finished and not job.metadata.deletion_timestamp

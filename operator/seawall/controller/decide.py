@@ -1,0 +1,220 @@
+"""Which pods a job should gain and lose, and when it ends. Pure: times are seconds since the epoch."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from seawall.api.job import Job
+from seawall.api.spec import CleanPodPolicy
+from seawall.controller.nodestate import NodeState, repels
+from seawall.controller.pods import tolerations_of
+from seawall.controller.podstate import PodState
+from seawall.coordinator.report import Outcome, Report, Standing, WorkerView
+
+EXIT_SECONDS = 10  # for agents to exit by themselves after the verdict, which keeps their logs
+RECONNECT_SECONDS = 20  # for agents to find a new coordinator; until then their standing is unknown
+STUCK_SECONDS = 5  # past its grace period, a Terminating pod shows that its node does not answer
+LOST_SECONDS = 300  # for a silent pod to come back, while its replacement finds no other node
+
+_COUNTED = (Standing.STARTING, Standing.ACTIVE, Standing.SPARE)
+
+
+@dataclass(frozen=True)
+class Observation:
+    job: Job
+    pods: tuple[PodState, ...] = ()
+    report: Report | None = None  # None while the coordinator does not have the job
+    nodes: Mapping[str, NodeState] = field(default_factory=dict)
+    tainted_nodes: frozenset[str] = frozenset()  # those of `nodes` that are going or gone
+    dismissed: frozenset[str] = frozenset()
+    deleted: frozenset[str] = frozenset()  # by us; the cache may not show it yet
+    lost_since: Mapping[str, float] = field(default_factory=dict)
+    adopted_at: float = 0
+    quota_blocks: bool = False  # a ResourceQuota refused the latest new pod
+    objection: Outcome | None = None  # why the job may not run at all
+
+    def view(self, pod: PodState) -> WorkerView:
+        known = self.report.workers.get(pod.name) if self.report else None
+        return known or WorkerView(pod.name, pod.node, Standing.STARTING, connected=False)
+
+    def is_terminating(self, pod: PodState) -> bool:
+        return pod.gone_by is not None or pod.name in self.deleted
+
+    def is_on_dead_node(self, pod: PodState) -> bool:
+        return pod.node is not None and (pod.node not in self.nodes or self.nodes[pod.node].dead)
+
+
+@dataclass(frozen=True)
+class Removal:
+    pod: PodState
+    reason: str
+    dismiss: bool = False  # tell the coordinator first that this is no incident
+
+
+@dataclass(frozen=True)
+class Decision:
+    create: int = 0
+    avoided_nodes: frozenset[str] = frozenset()
+    remove: tuple[Removal, ...] = ()
+    verdict: Outcome | None = None
+    delete_job: bool = False
+    wake_at: float | None = None
+
+
+def wanted_pods(job: Job) -> int:
+    if job.spec.run_policy.suspend or job.status.finished:
+        return 0
+    return job.spec.workers.max + job.spec.workers.spares
+
+
+def decide(seen: Observation, now: float) -> Decision:
+    if seen.job.status.finished:
+        return _clean_up(seen, now)
+    if verdict := _verdict(seen, now):
+        return Decision(verdict=verdict)  # no pod is touched until the verdict is stored
+    present = [pod for pod in seen.pods if not seen.is_terminating(pod)]
+    if seen.job.spec.run_policy.suspend:
+        return Decision(remove=tuple(Removal(pod, "the job is suspended", dismiss=True) for pod in present))
+
+    avoided = _avoided_nodes(seen, now)
+    removals = [each for pod in present if (each := _unfit(seen, pod, avoided, now))]
+    unfit = {each.pod.name for each in removals}
+    kept = [pod for pod in present if pod.name not in unfit]
+    counted = [pod for pod in kept if not pod.ending and seen.view(pod).standing in _COUNTED]
+    wanted = wanted_pods(seen.job)
+    removals += _surplus(seen, counted, len(counted) - wanted, now)
+    removals += _given_up(seen, kept, wanted - sum(seen.view(pod).connected for pod in counted), now)
+    return Decision(
+        create=max(wanted - len(counted), 0),
+        avoided_nodes=avoided,
+        remove=tuple(removals),
+        wake_at=_deadline(seen.job),
+    )
+
+
+def _deadline(job: Job) -> float | None:
+    seconds, start = job.spec.run_policy.active_deadline_seconds, job.status.start_time
+    return start.timestamp() + seconds if seconds and start and not job.spec.run_policy.suspend else None
+
+
+def _verdict(seen: Observation, now: float) -> Outcome | None:
+    if seen.objection:
+        return seen.objection
+    if seen.report and seen.report.outcome:
+        return seen.report.outcome
+    if (deadline := _deadline(seen.job)) and now >= deadline:
+        seconds = seen.job.spec.run_policy.active_deadline_seconds
+        message = f"The job did not finish within spec.runPolicy.activeDeadlineSeconds ({seconds})."
+        return Outcome(succeeded=False, reason="DeadlineExceeded", message=message)
+    return None
+
+
+def _avoided_nodes(seen: Observation, now: float) -> frozenset[str]:
+    """The nodes that new pods must be told to avoid, since no taint keeps them away."""
+    answering = {pod.node for pod in seen.pods if seen.view(pod).connected}
+    silent = {
+        pod.node
+        for pod in seen.pods
+        if seen.view(pod).standing is Standing.LOST
+        or (pod.gone_by is not None and now > pod.gone_by + STUCK_SECONDS and not pod.finished)
+        or seen.is_on_dead_node(pod)
+    }
+    judged = seen.report.record.avoided_nodes if seen.report else {}
+    suspects = (silent - answering) | {node for node, until in judged.items() if until > now}
+    tolerations = tolerations_of(seen.job)
+    return frozenset(
+        name
+        for name in suspects | seen.tainted_nodes
+        if name is not None and name in seen.nodes and not repels(seen.nodes[name], tolerations)
+    )
+
+
+def _is_settled(seen: Observation, now: float) -> bool:
+    return now >= seen.adopted_at + RECONNECT_SECONDS
+
+
+def _unfit(seen: Observation, pod: PodState, avoided: frozenset[str], now: float) -> Removal | None:
+    """A pod that will never train, or not as the job now needs it."""
+    view = seen.view(pod)
+    if pod.name in seen.dismissed:
+        return Removal(pod, "it was dismissed", dismiss=True)
+    if view.standing is Standing.RETIRED:
+        return Removal(pod, "it is retired")
+    if pod.ending:
+        # Only the coordinator judges an end. A pod that was leaving anyway needs no judgement.
+        return Removal(pod, "it has left") if view.standing is Standing.LEAVING else None
+    if not pod.started and not view.connected and view.standing is not Standing.LOST:
+        reason = _why_not_to_start(seen, pod, avoided)
+        return Removal(pod, reason, dismiss=True) if reason else None
+    if seen.is_on_dead_node(pod) and not view.connected:
+        if view.standing in (Standing.LOST, Standing.LEAVING):
+            return Removal(pod, f"node {pod.node} is dead")
+        if view.standing is Standing.STARTING and _is_settled(seen, now):
+            return Removal(pod, f"node {pod.node} died before the pod connected", dismiss=True)
+    return None
+
+
+def _why_not_to_start(seen: Observation, pod: PodState, avoided: frozenset[str]) -> str | None:
+    needed_bytes = seen.report.record.memory_limit_bytes if seen.report else None
+    if needed_bytes and pod.memory_limit_bytes and pod.memory_limit_bytes < needed_bytes:
+        return "new pods get more memory"
+    if pod.node is None:
+        return "the nodes to avoid have changed" if pod.avoided_nodes != avoided else None
+    if seen.is_on_dead_node(pod):
+        return f"node {pod.node} died before the pod started"
+    return seen.nodes[pod.node].notice
+
+
+def _surplus(seen: Observation, counted: list[PodState], excess: int, now: float) -> Iterator[Removal]:
+    """Those whose going costs least: pods that have not started, then spares, then the highest ranks."""
+
+    def worth(pod: PodState) -> tuple[object, ...]:
+        view = seen.view(pod)
+        stages = (view.standing is Standing.ACTIVE, view.standing is Standing.SPARE, view.connected)
+        return (*stages, pod.started, pod.node is not None, -min(view.ranks, default=0), -pod.created_at)
+
+    if excess <= 0:
+        return
+    # A pod from before this coordinator's time may be training, or lost: only its agent can say.
+    unknown = not _is_settled(seen, now) and any(
+        pod.started and pod.created_at < seen.adopted_at - 1 and not seen.view(pod).connected
+        for pod in counted
+    )
+    if not unknown:
+        for pod in sorted(counted, key=worth)[:excess]:
+            yield Removal(pod, "the job has more pods than it wants", dismiss=True)
+
+
+def _given_up(seen: Observation, kept: list[PodState], vacancies: int, now: float) -> Iterator[Removal]:
+    """A silent pod stays while its place is vacant: it may thaw, or we may be the ones cut off."""
+    lost = [pod for pod in kept if not pod.ending and seen.view(pod).standing is Standing.LOST]
+    lost.sort(key=lambda pod: seen.lost_since.get(pod.name, now), reverse=True)
+    others_answer = bool(lost) and any(seen.view(pod).connected for pod in kept)
+    for place, pod in enumerate(lost):
+        if place >= vacancies:
+            yield Removal(pod, "it is silent, and its place is taken")
+        elif seen.quota_blocks:
+            yield Removal(pod, "it is silent, and holds the quota that its replacement needs")
+        elif others_answer and now - seen.lost_since.get(pod.name, now) > LOST_SECONDS:
+            yield Removal(pod, f"it has been silent for {LOST_SECONDS} s")
+
+
+def _clean_up(seen: Observation, now: float) -> Decision:
+    policy, completion = seen.job.spec.run_policy, seen.job.status.completion_time
+    ended_at = completion.timestamp() if completion else now
+    exit_by = ended_at + EXIT_SECONDS
+
+    def goes(pod: PodState) -> bool:
+        if not pod.started and not pod.finished:
+            return True
+        if pod.finished:
+            return policy.clean_pod_policy is CleanPodPolicy.ALL
+        return policy.clean_pod_policy is not CleanPodPolicy.NONE and now >= exit_by
+
+    ttl_seconds = policy.ttl_seconds_after_finished
+    expiry = None if ttl_seconds is None else ended_at + ttl_seconds
+    present = (pod for pod in seen.pods if not seen.is_terminating(pod))
+    return Decision(
+        remove=tuple(Removal(pod, "the job has ended", dismiss=True) for pod in present if goes(pod)),
+        delete_job=expiry is not None and now >= expiry,
+        wake_at=min((time for time in (exit_by, expiry) if time is not None and time > now), default=None),
+    )

@@ -1,0 +1,47 @@
+"""Translates a job and its pods into the coordinator's terms."""
+
+from collections.abc import Mapping
+
+from seawall.api.spec import Spec
+from seawall.controller.nodestate import NodeState
+from seawall.controller.podstate import PodState
+from seawall.controller.quantities import whole
+from seawall.coordinator.facts import Ending, PodFact, Rules
+from seawall.protocol.terms import Cause
+
+
+def rules_of(spec: Spec) -> Rules:
+    recovery = spec.recovery
+    return Rules(
+        min_workers=spec.workers.min,
+        max_workers=spec.workers.max,
+        multiple_of=spec.workers.multiple_of,
+        max_restarts=recovery.max_restarts,
+        backoff_limit=spec.run_policy.backoff_limit,
+        worker_timeout_seconds=recovery.worker_timeout_seconds,
+        startup_timeout_seconds=recovery.startup_timeout_seconds,
+        hang_timeout_seconds=recovery.hang_timeout_seconds,
+        max_memory_bytes=whole(recovery.max_memory),
+        interval_seconds=spec.checkpoint.interval_seconds if spec.checkpoint else None,
+        checksum_every_steps=recovery.checksum_every_steps,
+        audit_every_steps=recovery.audit_every_steps,
+    )
+
+
+def fact_of(pod: PodState, nodes: Mapping[str, NodeState], *, dismissed: bool) -> PodFact:
+    node = nodes.get(pod.node) if pod.node else None
+    notice = pod.notice or (node.notice if node else None)
+    ending = pod.ending
+    if notice and ending and ending.cause is Cause.CRASH and not pod.notice:
+        # The agent answers a taint by leaving, and Kubernetes knows no reason for that exit.
+        ending = Ending(Cause.PREEMPTED, notice)
+    return PodFact(
+        name=pod.name,
+        node=pod.node,
+        running=pod.started,
+        memory_limit_bytes=pod.memory_limit_bytes,
+        notice=notice,
+        dismissed=dismissed,
+        node_fault=node.fault if node else None,
+        ending=ending,
+    )

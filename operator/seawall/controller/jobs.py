@@ -1,0 +1,136 @@
+"""Runs each job's passes in a task of its own, so that no job waits for another."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from seawall.api.job import Job
+from seawall.controller.cache import Cache
+from seawall.controller.claims import Claims
+from seawall.controller.events import Events
+from seawall.controller.identity import pod_of_token
+from seawall.controller.kube import Kube
+from seawall.controller.pods import Installation
+from seawall.controller.reconcile import Outdated, Reconciler, Surroundings
+from seawall.coordinator.facts import Identity, Unauthenticated
+from seawall.coordinator.server import Coordinator
+from seawall.telemetry.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+_PROGRESS_WRITES_PER_SECOND = 25
+_PODS_PER_JOB_OF_WORK = 16
+_LONGEST_RETRY_SECONDS = 5
+_ADOPTION_SECONDS = 5
+
+
+def progress_period_seconds(jobs: int, pods: int) -> float:
+    """How often progress is written: every second, until that would keep the API server busy."""
+    return max(1, max(jobs, pods / _PODS_PER_JOB_OF_WORK) / _PROGRESS_WRITES_PER_SECOND)
+
+
+@dataclass
+class _Slot:
+    reconciler: Reconciler
+    due: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Jobs:
+    """Everything that one term as the leader knows. The next term starts afresh from the API server."""
+
+    def __init__(
+        self,
+        *,
+        kube: Kube,
+        reviews: Kube,
+        installation: Installation,
+        metrics: Metrics,
+        namespaces: Sequence[str],
+    ) -> None:
+        self._reviews = reviews
+        self._slots: dict[str, _Slot] = {}
+        self._tasks: asyncio.TaskGroup | None = None
+        self._ticking: set[str] = set()
+        self.cache = Cache(self._wake, namespaces)
+        self.coordinator = Coordinator(authenticate=self.authenticate, on_change=self._wake)
+        self._around = Surroundings(
+            kube=kube,
+            cache=self.cache,
+            claims=Claims(self.cache, kube),
+            coordinator=self.coordinator,
+            events=Events(kube),
+            metrics=metrics,
+            installation=installation,
+        )
+
+    async def run(self) -> None:
+        """Call it once the cache is loaded."""
+        self._around.claims.restore(job for job in self.cache.jobs.values() if isinstance(job, Job))
+        async with asyncio.TaskGroup() as self._tasks:
+            try:
+                for uid in list(self.cache.jobs):
+                    self._wake(uid)
+                await self._around.events.run()
+            finally:
+                self._tasks = None
+
+    async def authenticate(self, token: str) -> Identity:
+        pod = await pod_of_token(token, self._reviews, self.cache)
+        slot, job = self._slots.get(pod.job_uid), self.cache.jobs.get(pod.job_uid)
+        job = job or (slot.reconciler.job if slot else None)  # a deleted job's workers still save
+        if not isinstance(job, Job) or job.metadata.namespace != pod.namespace:
+            raise Unauthenticated("foreign_pod", f"pod {pod.namespace}/{pod.name} belongs to no job")
+        if slot is None:
+            raise OSError("the operator is still starting")
+        await asyncio.wait_for(slot.reconciler.adopted.wait(), _ADOPTION_SECONDS)
+        slot.reconciler.introduce(pod.name)
+        return Identity(pod.job_uid, pod.name)
+
+    def _wake(self, uid: str) -> None:
+        if uid not in self._slots and self._tasks and uid in self.cache.jobs:
+            self._slots[uid] = _Slot(Reconciler(uid, self._around))
+            self._tasks.create_task(self._serve(uid, self._slots[uid]))
+        if slot := self._slots.get(uid):
+            slot.due.set()
+
+    async def _serve(self, uid: str, slot: _Slot) -> None:
+        failures = 0
+        while True:
+            slot.due.clear()
+            began = time.monotonic()
+            try:
+                delay = await slot.reconciler.run_pass(self._period_seconds())
+                failures = 0
+            except Outdated:
+                delay = 0
+            except Exception as error:  # whatever is wrong with this job, the others go on
+                log.warning(
+                    "A pass of job %s failed: %r", uid, error, exc_info=not isinstance(error, OSError)
+                )
+                self._around.metrics.count_pass_error()
+                delay, failures = min(0.1 * 2**failures, _LONGEST_RETRY_SECONDS), min(failures + 1, 10)
+            self._around.metrics.observe_pass(time.monotonic() - began)
+            if delay is None:
+                self._ticking.discard(uid)
+                if uid not in self.cache.jobs:
+                    break
+            else:
+                self._ticking.add(uid)
+            await self._rest(uid, slot, delay)
+        del self._slots[uid]
+        slot.reconciler.close()
+
+    def _period_seconds(self) -> float:
+        return progress_period_seconds(len(self._ticking), len(self.cache.pods))
+
+    async def _rest(self, uid: str, slot: _Slot, delay: float | None) -> None:
+        # A pass costs time for each pod, and each pod causes passes. Changes pile up during this pause,
+        # which keeps the total in proportion to the job's size.
+        pause = 0.01 + len(self.cache.pods_of(uid)) / 8000
+        await asyncio.sleep(pause)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None if delay is None else delay - pause):
+                await slot.due.wait()

@@ -1,0 +1,295 @@
+"""One job's passes: observe, decide, act, write status once, then announce."""
+
+import asyncio
+import time
+from collections import deque
+from dataclasses import dataclass, replace
+
+from seawall.api.job import Job
+from seawall.api.status import Phase, RecoveryStatus, Status
+from seawall.controller import record
+from seawall.controller.cache import Cache, Unreadable
+from seawall.controller.claims import Claims
+from seawall.controller.decide import STUCK_SECONDS, Decision, Observation, Removal, decide
+from seawall.controller.events import Events, announcements
+from seawall.controller.facts import fact_of, rules_of
+from seawall.controller.kube import Kube, Refused, job_path
+from seawall.controller.pods import Installation
+from seawall.controller.podstate import PodState
+from seawall.controller.staffing import Staffing
+from seawall.controller.status import Change, build_status, compare
+from seawall.coordinator.report import Announcement, Report, Standing
+from seawall.coordinator.server import Coordinator
+from seawall.telemetry.metrics import Metrics
+
+ROSTER_BLOCK = 1000
+_CLOCK_PERIODS = 10  # when only time passes, status is written this much less often than for progress
+_EVENTS_PER_PASS = 50
+
+
+class Outdated(Exception):
+    """The job changed during the pass. The cache has the new version, so the pass can run again at once."""
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What the passes of all jobs share."""
+
+    kube: Kube
+    cache: Cache
+    claims: Claims
+    coordinator: Coordinator
+    events: Events
+    metrics: Metrics
+    installation: Installation
+
+
+class Reconciler:
+    """Holds what one job's passes remember. A new operator process can do without all of it."""
+
+    def __init__(self, uid: str, around: Surroundings) -> None:
+        self._uid = uid
+        self._around = around
+        self.adopted = asyncio.Event()  # the coordinator has the job
+        self.job: Job | None = None  # as last seen, also after it is deleted
+        self._unannounced: deque[Announcement] = deque(maxlen=_EVENTS_PER_PASS)
+        self._staffing = Staffing(around.kube, around.cache, around.installation, self._unannounced.append)
+        self._adopted_at = 0.0
+        self._concluded = False
+        self._stored_without_agents = False
+        self._ceiling = 0  # stored by us, so the coordinator may number rosters up to it
+        self._proposed_ceiling = 0  # perhaps stored by us: the answer to a write can be lost
+        self._dismissed: frozenset[str] = frozenset()
+        self._lost_since: dict[str, float] = {}
+        self._fed: set[str] = set()
+        self._written_at = 0.0
+
+    async def run_pass(self, period_seconds: float) -> float | None:
+        """Returns the seconds until the next pass is due, or None if only a change calls for one.
+
+        Raises Outdated or OSError.
+        """
+        job = self._around.cache.jobs.get(self._uid)
+        if isinstance(job, Unreadable):
+            await self._report_unreadable(job)
+            return None
+        if job is None or job.metadata.deletion_timestamp:
+            return await self._wind_down(gone=job is None, period_seconds=period_seconds)
+        if self.job is None:
+            stored = record.restore(job.status)
+            self._around.metrics.track_job(self._uid, job.metadata.namespace, job.metadata.name, stored)
+        self.job = job
+        objection = None if job.status.finished else await self._around.claims.objection(job)
+        if objection is None:
+            job = await self._place_with_coordinator(job)
+
+        now, had_agents = time.time(), self._has_agents()
+        seen = replace(self._observe(job, now), objection=objection)
+        decision = decide(seen, now)
+        seen = self._dismiss(seen, decision)
+        try:
+            more = await self._act(seen, decision, now)
+        finally:
+            await self._write_status(seen, decision, now, period_seconds)
+        self._stored_without_agents = job.spec.run_policy.suspend and not had_agents
+
+        if more or decision.verdict:
+            return 0
+        delays = [period_seconds] if self.adopted.is_set() else []
+        if decision.wake_at is not None:
+            delays.append(decision.wake_at - time.time())
+        if decision.create:
+            delays.append(self._staffing.retry_at - time.monotonic())
+        return max(min(delays), 0) if delays else None
+
+    def introduce(self, pod: str) -> None:
+        """Makes sure that the coordinator knows a pod whose agent connects before a pass has seen it."""
+        if pod not in self._fed:
+            self._feed()
+
+    def _feed(self) -> None:
+        """Tells the coordinator what the cache knows of the job's pods."""
+        if self.job and self.adopted.is_set():
+            cache = self._around.cache
+            facts = [fact_of(pod, cache.nodes, dismissed=pod.name in self._dismissed) for pod in self._pods()]
+            self._fed = {fact.name for fact in facts}
+            self._around.coordinator.update(
+                self._uid, rules_of(self.job.spec), facts, roster_ceiling=self._ceiling
+            )
+
+    def close(self) -> None:
+        self._release()
+        self._around.claims.release(self._uid)
+        self._around.metrics.forget_job(self._uid)
+
+    def _pods(self) -> tuple[PodState, ...]:
+        # An owner reference is only a claim: a pod of another namespace can name this job's UID too.
+        namespace = self.job.metadata.namespace if self.job else None
+        return tuple(pod for pod in self._around.cache.pods_of(self._uid) if pod.namespace == namespace)
+
+    def _has_agents(self) -> bool:
+        overdue = time.time() - STUCK_SECONDS
+        return any(not pod.ending and (pod.gone_by is None or pod.gone_by > overdue) for pod in self._pods())
+
+    async def _place_with_coordinator(self, job: Job) -> Job:
+        """The coordinator has a job for as long as it wants pods or has agents."""
+        coordinator, stored = self._around.coordinator, job.status.recovery or RecoveryStatus()
+        resting = job.status.finished or job.spec.run_policy.suspend
+        if stored.roster_ceiling > self._proposed_ceiling:
+            self._release()  # another process has had the job since we took it
+        if resting and not self._has_agents():
+            # A suspended job stays until a pass has stored the checkpoint that its last agent wrote.
+            if job.status.finished or self._stored_without_agents:
+                self._release()
+            return job
+        if not self.adopted.is_set():
+            restored = record.restore(job.status)
+            ceiling = stored.roster_ceiling + (0 if job.status.finished else ROSTER_BLOCK)
+            claimed = stored.model_copy(update={"roster_ceiling": ceiling})
+            job = await self._store(job, job.status.model_copy(update={"recovery": claimed}))
+            coordinator.adopt(self._uid, rules_of(job.spec), restored)
+            self._dismissed |= frozenset(stored.dismissed_pods or ())
+            self._adopted_at, self._concluded = time.time(), False
+            self.adopted.set()
+            self._feed()
+        if job.status.finished and not self._concluded:
+            coordinator.conclude(self._uid, succeeded=job.status.phase is Phase.SUCCEEDED)
+            self._concluded = True
+        return job
+
+    def _release(self) -> None:
+        if self.adopted.is_set():
+            self.adopted.clear()
+            self._around.coordinator.forget(self._uid)
+
+    def _report(self) -> Report | None:
+        self._feed()
+        return self._around.coordinator.report(self._uid) if self.adopted.is_set() else None
+
+    def _observe(self, job: Job, now: float) -> Observation:
+        cache, pods = self._around.cache, self._pods()
+        self._dismissed = self._dismissed.intersection(pod.name for pod in pods)
+        self._staffing.observe(pods)
+        report = self._report()
+        lost = (
+            (name for name, view in report.workers.items() if view.standing is Standing.LOST)
+            if report
+            else ()
+        )
+        self._lost_since = {name: self._lost_since.get(name, now) for name in lost}
+        return Observation(
+            job=job,
+            pods=pods,
+            report=report,
+            nodes=cache.nodes,
+            tainted_nodes=cache.tainted_nodes,
+            dismissed=self._dismissed,
+            deleted=self._staffing.deleted,
+            lost_since=self._lost_since,
+            adopted_at=self._adopted_at,
+            quota_blocks=self._staffing.quota_blocks,
+        )
+
+    def _dismiss(self, seen: Observation, decision: Decision) -> Observation:
+        dismissed = self._dismissed.union(each.pod.name for each in decision.remove if each.dismiss)
+        if dismissed == self._dismissed:
+            return seen
+        self._dismissed = dismissed
+        return replace(seen, dismissed=dismissed, report=self._report())
+
+    async def _act(self, seen: Observation, decision: Decision, now: float) -> bool:
+        metadata = seen.job.metadata
+        if decision.delete_job:
+            await self._around.kube.delete(job_path(metadata.namespace, metadata.name), uid=metadata.uid)
+            return False
+        memory_limit_bytes = seen.report.record.memory_limit_bytes if seen.report else None
+        more = await self._staffing.apply(seen.job, decision, memory_limit_bytes=memory_limit_bytes)
+        await self._staffing.explain_stall(seen.pods, now)
+        return more
+
+    async def _write_status(
+        self, seen: Observation, decision: Decision, now: float, period_seconds: float
+    ) -> None:
+        job, report, around = seen.job, seen.report, self._around
+        ceiling = max(self._ceiling, self._proposed_ceiling)
+        if report and ceiling - report.record.roster < ROSTER_BLOCK // 2:
+            ceiling += ROSTER_BLOCK
+        status = build_status(
+            seen, now, verdict=decision.verdict, roster_ceiling=ceiling, refusal=self._staffing.trouble
+        )
+        around.metrics.observe_job(self._uid, status, None if job.status.finished else report)
+
+        change, waited = compare(job.status, status), time.monotonic() - self._written_at
+        periods = {Change.STATE: 0, Change.PROGRESS: 0.9, Change.CLOCK: _CLOCK_PERIODS}
+        if change is not Change.NONE and waited >= periods[change] * period_seconds:
+            await self._store(job, status)
+            self._unannounced.extend(announcements(job.status, status))
+        if self.adopted.is_set():
+            self._unannounced.extend(around.coordinator.take_announcements(self._uid))
+        while self._unannounced:
+            around.events.post(job, self._unannounced.popleft())
+
+    async def _store(self, job: Job, status: Status) -> Job:
+        """Replaces status, but only in the version of the job that this pass has read."""
+        kube, table = self._around.kube, self._around.cache.job_table
+        path = job_path(job.metadata.namespace, job.metadata.name)
+        ceiling = status.recovery.roster_ceiling if status.recovery else 0
+        patch = [
+            {"op": "replace", "path": "/metadata/resourceVersion", "value": job.metadata.resource_version},
+            {"op": "add", "path": "/status", "value": status.plain()},
+        ]
+        earlier_proposal, self._proposed_ceiling = self._proposed_ceiling, ceiling
+        try:
+            stored = await kube.request("PATCH", f"{path}/status", patch)
+        except Refused as error:
+            if error.status not in (404, 409):
+                raise
+            self._proposed_ceiling = earlier_proposal
+            current = await kube.find(path)
+            if current and current["metadata"]["uid"] == self._uid:
+                table.put(current)
+            else:
+                table.drop(self._uid)
+            raise Outdated from None
+        table.put(stored)
+        self._around.metrics.count_status_write()
+        self._written_at = time.monotonic()
+        if ceiling != self._ceiling:
+            self._ceiling = ceiling
+            self._feed()
+        metadata = job.metadata.model_copy(update={"resource_version": stored["metadata"]["resourceVersion"]})
+        return job.model_copy(update={"metadata": metadata, "status": status})
+
+    async def _wind_down(self, *, gone: bool, period_seconds: float) -> float | None:
+        """The job is deleted. The coordinator keeps it while its workers save and leave."""
+        self._around.claims.release(self._uid)
+        self._around.metrics.forget_job(self._uid)
+        pods = self._pods()
+        self._dismissed = frozenset(pod.name for pod in pods if gone or pod.gone_by)
+        self._feed()
+        if gone:
+            # The garbage collector would do this too, but it takes a while to notice a new CRD. A pod that
+            # has changed meanwhile may have been orphaned on purpose, and is left to it.
+            left = (pod for pod in pods if not pod.gone_by and pod.name not in self._staffing.deleted)
+            await self._staffing.remove(
+                [Removal(pod, "its job is deleted") for pod in left], if_unchanged=True
+            )
+        if self._has_agents():
+            return period_seconds
+        self._release()
+        return None
+
+    async def _report_unreadable(self, job: Unreadable) -> None:
+        message = f"This release of the operator cannot read the job: {job.problem}"
+        path = job_path(job.namespace, job.name)
+        current = await self._around.kube.find(path)
+        if current and (status := current.get("status", {})).get("message") != message:
+            patch = [
+                {
+                    "op": "replace",
+                    "path": "/metadata/resourceVersion",
+                    "value": current["metadata"]["resourceVersion"],
+                },
+                {"op": "add", "path": "/status", "value": status | {"message": message}},
+            ]
+            await self._around.kube.request("PATCH", f"{path}/status", patch)
