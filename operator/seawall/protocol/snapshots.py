@@ -66,7 +66,7 @@ class Refusal(StrEnum):
 
 
 @message
-class Refused:
+class VaultRefused:
     """The reply to any request that failed."""
 
     reason: Refusal
@@ -74,7 +74,7 @@ class Refused:
 
 
 @message
-class Acknowledged:
+class VaultDone:
     pass
 
 
@@ -179,6 +179,12 @@ class EndLoad:
     damage: str | None = None  # what the trainer found wrong with the checkpoint
 
 
+# What an agent passes on to Vault.handle.
+VaultRequest = (
+    ReserveSlot | SnapshotWritten | AwaitCommit | LocateSource | BeginLoad | FetchFiles | TakeFile | EndLoad
+)
+
+
 # Between vaults. A connection carries one PeerGreeting, one request and its replies.
 
 
@@ -219,7 +225,7 @@ class ShareDescribed:
 
 @message
 class ReadShareFile:
-    """The reply is an Acknowledged and then the file's bytes."""
+    """The reply is a VaultDone and then the file's bytes."""
 
     save: SaveId
     share: int
@@ -228,7 +234,7 @@ class ReadShareFile:
 
 @message
 class MirrorShare:
-    """Asks a vault to copy a share from `origin`. The reply is an Acknowledged."""
+    """Asks a vault to copy a share from `origin`. The reply is a VaultDone."""
 
     origin: Peer
     save: SaveId
@@ -236,7 +242,7 @@ class MirrorShare:
 
 
 @message
-class Progress:
+class PeerWorking:
     """Sent each second until the reply, to tell a busy peer from a frozen one."""
 
 

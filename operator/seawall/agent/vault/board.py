@@ -19,7 +19,7 @@ _LONGEST_PAUSE_SECONDS = 3.0
 
 
 class Refuse(Exception):
-    """Ends a request with a Refused reply."""
+    """Ends a request with a VaultRefused reply."""
 
     def __init__(self, reason: Refusal, message: str) -> None:
         super().__init__(message)

@@ -37,7 +37,7 @@ class Loads:
         load = self._open.get(number)
         if load is None:
             if isinstance(request, messages.EndLoad):
-                return messages.Acknowledged()
+                return messages.VaultDone()
             raise Refuse(Refusal.FAILED, f"The trainer left a load idle for over {_ABANDONED_SECONDS} s.")
         if timer := self._timers.pop(number, None):
             await cancel([timer])
@@ -71,7 +71,7 @@ class Loads:
                     self._report(load.source, request.damage)
                 if request.loaded:
                     await self._forget_after(load.source)
-        return messages.Acknowledged()
+        return messages.VaultDone()
 
     async def _forget_after(self, source: Source) -> None:
         """Shares of later saves that never became whole must not push the restored one off the shelf."""

@@ -113,8 +113,9 @@ class Search:
             reasons = "; ".join(problems[:3]) or f"{latest} was committed, but its manifest is missing"
             raise Refuse(
                 Refusal.CORRUPT,
-                f"{store.uri} has held checkpoints, but none is whole: {reasons}. Examine them with `seawall "
-                "checkpoints verify`. To start from step 0, use another spec.checkpoint.uri or empty this one.",
+                f"{store.uri} has held checkpoints, but none is whole: {reasons}. Examine them with "
+                "`seawall checkpoints verify`. To start from step 0, use another spec.checkpoint.uri or "
+                "empty this one.",
             )
         if self._tenure.settings.resume_required:
             raise Refuse(

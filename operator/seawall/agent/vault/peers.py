@@ -38,11 +38,11 @@ async def _exchange(peer: Peer, request: object) -> AsyncIterator[asyncio.Stream
 
 
 async def _reply(reader: asyncio.StreamReader, kind: type[T]) -> T:
-    reply: object = messages.Progress()
-    while isinstance(reply, messages.Progress):
+    reply: object = messages.PeerWorking()
+    while isinstance(reply, messages.PeerWorking):
         async with asyncio.timeout(ANSWER_SECONDS):
             reply = await wire.receive(reader, limit_bytes=wire.LOCAL_LIMIT_BYTES)
-    if isinstance(reply, messages.Refused):
+    if isinstance(reply, messages.VaultRefused):
         raise PeerError(reply.message)
     if not isinstance(reply, kind):
         raise wire.ProtocolError(type(reply).__name__)
@@ -67,7 +67,7 @@ async def describe(peer: Peer, save: SaveId, share: int) -> Share:
 
 async def stream(peer: Peer, save: SaveId, file: DataFile) -> AsyncGenerator[Bytes, None]:
     async with _exchange(peer, messages.ReadShareFile(save, file.share, file.number)) as reader:
-        await _reply(reader, messages.Acknowledged)
+        await _reply(reader, messages.VaultDone)
         for start in range(0, file.size_bytes, _PIECE_BYTES):
             async with asyncio.timeout(ANSWER_SECONDS):
                 piece = await reader.readexactly(min(_PIECE_BYTES, file.size_bytes - start))
@@ -77,4 +77,4 @@ async def stream(peer: Peer, save: SaveId, file: DataFile) -> AsyncGenerator[Byt
 async def mirror(peer: Peer, request: messages.MirrorShare) -> None:
     """Returns when `peer` has its own copy."""
     async with _exchange(peer, request) as reader:
-        await _reply(reader, messages.Acknowledged)
+        await _reply(reader, messages.VaultDone)

@@ -17,11 +17,11 @@ from seawall.checkpoint.concurrency import cancel, each, in_thread
 from seawall.checkpoint.manifest import Damaged, DataFile
 from seawall.protocol import snapshots as messages
 from seawall.protocol import wire
-from seawall.protocol.snapshots import Peer, Refusal, Refused, SaveId
+from seawall.protocol.snapshots import Peer, Refusal, VaultRefused, SaveId
 
 _REQUEST_LIMIT_BYTES = 4096
 _SLOWEST_BYTES_PER_SECOND = 1 << 20
-_GONE = Refused(Refusal.MISSING, "its holder no longer has that snapshot")
+_GONE = VaultRefused(Refusal.MISSING, "its holder no longer has that snapshot")
 
 
 class PeerServer:
@@ -84,7 +84,7 @@ class PeerServer:
         answer = asyncio.create_task(self._answer(request))
         try:
             while not (await asyncio.wait([answer], timeout=1))[0]:
-                writer.write(wire.encode(messages.Progress()))
+                writer.write(wire.encode(messages.PeerWorking()))
                 await writer.drain()
             writer.write(wire.encode(answer.result()))
             await asyncio.wait_for(writer.drain(), 60)
@@ -104,8 +104,8 @@ class PeerServer:
                 try:
                     await self._copy(request)
                 except (peers.PeerError, Damaged, NoRoom) as error:
-                    return Refused(Refusal.FAILED, str(error))
-                return messages.Acknowledged()
+                    return VaultRefused(Refusal.FAILED, str(error))
+                return messages.VaultDone()
         return _GONE
 
     async def _send_file(self, request: messages.ReadShareFile, writer: asyncio.StreamWriter) -> None:
@@ -115,7 +115,7 @@ class PeerServer:
             return
         with snapshot.pinned(), snapshot.slot.path.open("rb") as slot:
             size = (await snapshot.file(request.number)).size_bytes
-            writer.write(wire.encode(messages.Acknowledged()))
+            writer.write(wire.encode(messages.VaultDone()))
             async with asyncio.timeout(peers.ANSWER_SECONDS + size / _SLOWEST_BYTES_PER_SECOND):
                 offset = snapshot.offsets[request.number]
                 await asyncio.get_running_loop().sendfile(writer.transport, slot, offset, size)

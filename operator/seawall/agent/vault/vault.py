@@ -26,7 +26,7 @@ from seawall.checkpoint.ownership import Superseded
 from seawall.protocol import snapshots as messages
 from seawall.protocol.saves import SaveState
 from seawall.protocol.settings import PodSettings
-from seawall.protocol.snapshots import Peer, Refusal, Refused
+from seawall.protocol.snapshots import Peer, Refusal, VaultRefused
 
 logger = logging.getLogger(__name__)
 
@@ -73,15 +73,15 @@ class Vault:
             self._spawn(self._commits.run())
 
     async def handle(self, request: object) -> object:
-        """Answers a trainer. A failure is a Refused reply."""
+        """Answers a trainer. A failure is a VaultRefused reply."""
         try:
             return await self._answer(request)
         except Refuse as error:
-            return Refused(error.reason, str(error))
+            return VaultRefused(error.reason, str(error))
         except NoRoom as error:
-            return Refused(Refusal.FAILED, str(error))
+            return VaultRefused(Refusal.FAILED, str(error))
         except Exception as error:
-            return Refused(Refusal.FAILED, self._failed(error))
+            return VaultRefused(Refusal.FAILED, self._failed(error))
 
     def check_peers(self, others: Sequence[Peer]) -> None:
         """Sets `state.fatal` soon if the URI is a directory that one of `others` does not share."""
@@ -138,7 +138,7 @@ class Vault:
                 return await self._loads.handle(request)
             case _:
                 raise Refuse(Refusal.FAILED, f"The agent does not know the request {type(request).__name__}.")
-        return messages.Acknowledged()
+        return messages.VaultDone()
 
     async def _reserve(self, request: messages.ReserveSlot) -> messages.SlotReserved:
         reserve = functools.partial(

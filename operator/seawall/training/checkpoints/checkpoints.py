@@ -9,7 +9,7 @@ from typing import TypeVar
 from seawall.checkpoint.manifest import Contents, Damaged
 from seawall.protocol import snapshots as messages
 from seawall.protocol import wire
-from seawall.protocol.snapshots import DataPosition, Peer, Refusal, Refused, SaveId, Source
+from seawall.protocol.snapshots import DataPosition, Peer, Refusal, VaultRefused, SaveId, Source
 from seawall.training.checkpoints.memory import Mapped
 from seawall.training.checkpoints.reader import Reader
 from seawall.training.checkpoints.writer import Writer
@@ -50,14 +50,14 @@ class Checkpoints:
         save = SaveId(roster, position.step, sequence)
         if share is None:
             if durable:
-                self._ask(messages.AwaitCommit(save, shares), messages.Acknowledged)
+                self._ask(messages.AwaitCommit(save, shares), messages.VaultDone)
             return
         if not 0 <= share < shares:
             raise ValueError(f"there is no share {share} among {shares}")
         draft = self._writer.draft(share, shares)
         plan = draft.prepared.plan
         reply = self._request(messages.ReserveSlot(save, plan.size_bytes, self._name, os.getpid(), urgent))
-        if isinstance(reply, Refused) and reply.reason is Refusal.BUSY:
+        if isinstance(reply, VaultRefused) and reply.reason is Refusal.BUSY:
             return
         slot = _expect(reply, messages.SlotReserved)
         self._writer.write(draft, slot.path, slot.live_paths)
@@ -76,7 +76,7 @@ class Checkpoints:
             urgent=urgent,
             mirror=mirror,
         )
-        self._ask(written, messages.Acknowledged)
+        self._ask(written, messages.VaultDone)
 
     def locate(self, peers: Sequence[Peer], *, skip: Sequence[str] = ()) -> Source | None:
         """The newest complete copy in the memory of `peers` or in the store. One rank calls it.
@@ -100,19 +100,19 @@ class Checkpoints:
         except SeawallError:
             self._request(messages.EndLoad(begun.load, loaded=False))
             raise
-        self._ask(messages.EndLoad(begun.load, loaded=True), messages.Acknowledged)
+        self._ask(messages.EndLoad(begun.load, loaded=True), messages.VaultDone)
         self._tracked.load_state_dict(state, adopt=True)
 
     def _gather(self, begun: messages.LoadBegun) -> Reader:
         contents = wire.from_plain(Contents, json.loads(begun.contents))
         reader = Reader(contents, self._tracked)
         needed = reader.needed()
-        self._ask(messages.FetchFiles(begun.load, needed), messages.Acknowledged)
+        self._ask(messages.FetchFiles(begun.load, needed), messages.VaultDone)
         slots: dict[str, Mapped] = {}
         for _ in needed:
             fetched = self._ask(messages.TakeFile(begun.load), messages.FileFetched)
             if fetched.path not in slots:
-                slots[fetched.path] = Mapped(fetched.path, populate=False)
+                slots[fetched.path] = Mapped(fetched.path, lasting=False)
             reader.take(contents.files[fetched.index], slots[fetched.path], fetched.offset)
         return reader
 
@@ -121,7 +121,7 @@ class Checkpoints:
 
 
 def _expect(reply: object, kind: type[T]) -> T:
-    if isinstance(reply, Refused):
+    if isinstance(reply, VaultRefused):
         raise _ERRORS.get(reply.reason, SeawallError)(reply.message)
     if not isinstance(reply, kind):
         raise wire.ProtocolError(f"expected {kind.__name__} from the agent, got {type(reply).__name__}")

@@ -12,12 +12,12 @@ from torch import Tensor
 
 
 class Mapped:
-    def __init__(self, path: str, *, populate: bool) -> None:
-        flags = mmap.MAP_SHARED | (getattr(mmap, "MAP_POPULATE", 0) if populate else 0)
+    def __init__(self, path: str, *, lasting: bool) -> None:
+        flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if lasting else 0)
         with Path(path).open("r+b") as file:
             self.map = mmap.mmap(file.fileno(), 0, flags)
-        # Otherwise each data-loader worker would keep the mapping, and could write to it.
-        self.map.madvise(mmap.MADV_DONTFORK)
+        if lasting:  # or each data-loader worker would inherit it
+            self.map.madvise(mmap.MADV_DONTFORK)
         self._bytes = torch.frombuffer(self.map, dtype=torch.uint8)
         self._pinned: bool | None = None  # None: not tried
 

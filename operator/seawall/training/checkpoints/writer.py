@@ -69,7 +69,7 @@ class Writer:
             prepared.targets.pop(gone, None)
             self._slots.pop(gone).release()
         if path not in self._slots:
-            self._slots[path] = Mapped(path, populate=True)
+            self._slots[path] = Mapped(path, lasting=True)
         slot = self._slots[path]
         if path not in prepared.targets:
             prepared.targets[path] = [

@@ -1,0 +1,36 @@
+import json
+import subprocess
+import sys
+
+import safetensors.torch
+import torch
+from click.testing import CliRunner
+
+from seawall.cli.checkpoints import command
+from tests.checkpoint.pods import restore
+from tests.checkpoint.sharded_job import STEPS_AT_EACH_SIZE, build, track, train
+
+SIZES = ["4", "3", "5", "2x2"]  # the last replicates over two groups of two
+
+
+def test_fsdp2_and_its_optimizer_reshard_and_end_as_the_plain_loop_does(new_pod, root, tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "tests.checkpoint.sharded_job", tmp_path, *SIZES], check=True, timeout=200
+    )
+    expected = track(build(seed=1))
+    train(expected, range(STEPS_AT_EACH_SIZE * len(SIZES)))
+
+    loaded = track(build(seed=0))
+    assert restore(new_pod(), loaded).position.step == STEPS_AT_EACH_SIZE * len(SIZES)
+    for name, part in (("model", lambda state: state), ("optimizer", lambda state: state["state"])):
+        actual, wanted = (part(tracked.objects[name].state_dict()) for tracked in (loaded, expected))
+        torch.testing.assert_close(actual, wanted, rtol=0, atol=1e-9)
+
+    fetched = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("fetched-2-*"))]
+    assert fetched[0] == [2], "the first of three ranks overlaps two of the four files"
+
+    result = CliRunner().invoke(command, ["export", str(root), str(tmp_path / "model.safetensors")])
+    assert result.exit_code == 0, result.output
+    exported = build(seed=0)
+    exported.load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"))
+    torch.testing.assert_close(exported.state_dict(), loaded.objects["model"].state_dict(), rtol=0, atol=0)
