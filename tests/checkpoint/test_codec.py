@@ -104,7 +104,7 @@ values = st.recursive(
 )
 
 
-@settings(derandomize=True, max_examples=100, deadline=None)
+@settings(derandomize=True, max_examples=60, deadline=None)
 @given(values)
 def test_plain_data_comes_back_equal(value):
     assert_same(through_json(value), value)

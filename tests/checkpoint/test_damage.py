@@ -66,7 +66,7 @@ def two_checkpoints(new_pod, root):
         pytest.param("data/*step2*/share1-0.*", 1, id="a data file"),
         pytest.param("manifests/*step1*", 2, id="an older manifest"),
         pytest.param("owners/1", 2, id="the claim"),
-        pytest.param("latest", 2, id="the marker"),
+        pytest.param("committed/latest", 2, id="the marker"),
         pytest.param("data/*step1*/share0-0.*", None, id="the frozen file that both use"),
         pytest.param("manifests/*", None, id="every manifest"),
         pytest.param("data/*/share1-0.*", None, id="a data file of each"),

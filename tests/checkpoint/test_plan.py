@@ -20,7 +20,6 @@ tensors = st.lists(
 
 @settings(derandomize=True, max_examples=120, deadline=None)
 @given(tensors, st.integers(1, 6))
-@mock.patch.multiple(plan, FILE_BYTES=FILE_BYTES, WHOLE_BYTES=WHOLE_BYTES)
 def test_shares_cover_each_element_once_evenly_and_in_small_files(specs, shares):
     entries = [
         Entry(TensorInfo(f"t{index}", dtype, tuple(shape)), frozen=frozen)
@@ -29,7 +28,8 @@ def test_shares_cover_each_element_once_evenly_and_in_small_files(specs, shares)
     written = [torch.zeros(entry.info.shape) for entry in entries]
     fair = sum(entry.info.size_bytes for entry in entries if not entry.frozen) / shares
     for share in range(shares):
-        files = plan.plan(entries, share, shares).files
+        with mock.patch.multiple(plan, FILE_BYTES=FILE_BYTES, WHOLE_BYTES=WHOLE_BYTES):
+            files = plan.plan(entries, share, shares).files
         for planned in files:
             assert planned.file.size_bytes - len(planned.header) <= FILE_BYTES
             for piece, chunk in zip(planned.pieces, planned.file.chunks, strict=True):

@@ -9,7 +9,8 @@ OWNERS = "owners"
 MANIFESTS = "manifests"
 RECEIPTS = "receipts"
 DATA = "data"
-LATEST = "latest"  # shows that a checkpoint was committed here, should every manifest go missing
+COMMITTED = "committed"
+LATEST = f"{COMMITTED}/latest"  # shows that there was a checkpoint, should every manifest go missing
 PARTIAL = r"\.[0-9a-f]{16}\.partial"  # ends the name of a file that is being written to a directory
 
 _NUMBER = "(0|[1-9][0-9]{0,18})"

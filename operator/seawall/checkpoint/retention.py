@@ -1,5 +1,6 @@
 """What to delete after a commit."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -51,6 +52,7 @@ def expired(
         and key not in needed
         and not (writer in kept and key.startswith(keys.DATA))
     ]
+    parts += (key for key in sizes if re.fullmatch(keys.LATEST + keys.PARTIAL, key))
     return Expired([keys.manifest(checkpoint) for checkpoint in sorted(manifests.keys() - kept)], parts)
 
 
@@ -64,7 +66,7 @@ async def prune(store: Store, newest: CheckpointId, keep: int) -> None:
             return None
 
     sizes: dict[str, int] = {}
-    for prefix in (keys.MANIFESTS, keys.RECEIPTS, keys.DATA):
+    for prefix in (keys.MANIFESTS, keys.RECEIPTS, keys.DATA, keys.COMMITTED):
         sizes |= await store.sizes(prefix)
     checkpoints = list(filter(None, map(keys.parse_manifest, sizes)))
     manifests = dict(zip(checkpoints, await each(checkpoints, files_of, at_once=4), strict=True))

@@ -17,7 +17,7 @@ from seawall.checkpoint.concurrency import cancel, each, in_thread
 from seawall.checkpoint.manifest import Damaged, DataFile
 from seawall.protocol import snapshots as messages
 from seawall.protocol import wire
-from seawall.protocol.snapshots import Peer, Refusal, VaultRefused, SaveId
+from seawall.protocol.snapshots import Peer, Refusal, SaveId, VaultRefused
 
 _REQUEST_LIMIT_BYTES = 4096
 _SLOWEST_BYTES_PER_SECOND = 1 << 20

@@ -9,7 +9,7 @@ from typing import TypeVar
 from seawall.checkpoint.manifest import Contents, Damaged
 from seawall.protocol import snapshots as messages
 from seawall.protocol import wire
-from seawall.protocol.snapshots import DataPosition, Peer, Refusal, VaultRefused, SaveId, Source
+from seawall.protocol.snapshots import DataPosition, Peer, Refusal, SaveId, Source, VaultRefused
 from seawall.training.checkpoints.memory import Mapped
 from seawall.training.checkpoints.reader import Reader
 from seawall.training.checkpoints.writer import Writer

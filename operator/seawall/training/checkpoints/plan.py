@@ -139,8 +139,10 @@ def _divide(pieces: Sequence[Piece], shares: int) -> list[list[Piece]]:
     pending, dealt = list(reversed(pieces)), 0
     while pending:
         share = dealt * shares // total
-        parts[share].append(_cut(pending, -(-total * (share + 1) // shares) - dealt))
-        dealt += parts[share][-1].size_bytes
+        piece = _cut(pending, -(-total * (share + 1) // shares) - dealt)
+        # One that crosses a boundary goes to the share that has its middle.
+        parts[(dealt + piece.size_bytes // 2) * shares // total].append(piece)
+        dealt += piece.size_bytes
     return parts
 
 
