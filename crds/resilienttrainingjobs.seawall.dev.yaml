@@ -459,7 +459,8 @@ spec:
                     description: '`workers.max` plus `workers.spares`, or 0 when the job is suspended or has ended.'
                     type: integer
                   members:
-                    description: The first 256 pods, by rank. The slowest is always among them.
+                    description: The first 256 pods, by rank. The slowest is always among them. Once the job has
+                      ended, they stay as they were at that moment.
                     type: array
                     items:
                       description: One pod of the job.

@@ -75,7 +75,8 @@ class WorkersStatus(Model):
     wanted: int = 0
     """`workers.max` plus `workers.spares`, or 0 when the job is suspended or has ended."""
     members: list[Member] | None = None
-    """The first 256 pods, by rank. The slowest is always among them."""
+    """The first 256 pods, by rank. The slowest is always among them. Once the job has ended, they
+    stay as they were at that moment."""
 
 
 class PaceStatus(Model):

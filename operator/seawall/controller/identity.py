@@ -14,12 +14,12 @@ _ACCOUNT_PREFIX = "system:serviceaccount:"
 async def pod_of_token(token: str, kube: Kube, cache: Cache) -> PodState:
     """Raises Unauthenticated, or OSError when the API server cannot say."""
     if not token.strip():
-        raise Unauthenticated("missing_token", "no token was given")
+        raise Unauthenticated("missing", "no token was given")
     review = await kube.request("POST", _REVIEWS, {"spec": {"token": token, "audiences": [TOKEN_AUDIENCE]}})
     status = review.get("status", {})
     if not status.get("authenticated") or TOKEN_AUDIENCE not in status.get("audiences", ()):
         error = status.get("error") or f"it is not for the audience {TOKEN_AUDIENCE}"
-        reason = "expired_token" if "expired" in error else "invalid_token"
+        reason = "expired" if "expired" in error else "invalid"
         raise Unauthenticated(reason, f"the API server refuses the token: {error}")
 
     user = status["user"]
@@ -28,7 +28,7 @@ async def pod_of_token(token: str, kube: Kube, cache: Cache) -> PodState:
         for key in ("pod-name", "pod-uid")
     )
     if not (user["username"].startswith(_ACCOUNT_PREFIX) and name and uid):
-        raise Unauthenticated("unbound_token", "the token is not bound to a pod")
+        raise Unauthenticated("unbound", "the token is not bound to a pod")
     namespace = user["username"].removeprefix(_ACCOUNT_PREFIX).partition(":")[0]
 
     if uid not in cache.pods and cache.serves(namespace):  # the watch may lag behind the pod
@@ -37,5 +37,5 @@ async def pod_of_token(token: str, kube: Kube, cache: Cache) -> PodState:
             cache.pod_table.put(raw)
     pod = cache.pods.get(uid)
     if pod is None or (pod.namespace, pod.name) != (namespace, name):
-        raise Unauthenticated("foreign_pod", f"pod {namespace}/{name} belongs to no job")
+        raise Unauthenticated("foreign", f"pod {namespace}/{name} belongs to no job")
     return pod

@@ -82,7 +82,7 @@ class Jobs:
         slot, job = self._slots.get(pod.job_uid), self.cache.jobs.get(pod.job_uid)
         job = job or (slot.reconciler.job if slot else None)  # a deleted job's workers still save
         if not isinstance(job, Job) or job.metadata.namespace != pod.namespace:
-            raise Unauthenticated("foreign_pod", f"pod {pod.namespace}/{pod.name} belongs to no job")
+            raise Unauthenticated("foreign", f"pod {pod.namespace}/{pod.name} belongs to no job")
         if slot is None:
             raise OSError("the operator is still starting")
         await asyncio.wait_for(slot.reconciler.adopted.wait(), _ADOPTION_SECONDS)

@@ -71,9 +71,11 @@ class Staffing:
             self.deleted |= {pod.name}
             log.info("Deleted pod %s/%s: %s", pod.namespace, pod.name, removal.reason)
 
-        for result in await asyncio.gather(*map(delete, removals), return_exceptions=True):
-            if result is not None:
-                raise result
+        for start in range(0, len(removals), _BATCH):
+            batch = removals[start : start + _BATCH]
+            for result in await asyncio.gather(*map(delete, batch), return_exceptions=True):
+                if result is not None:
+                    raise result
 
     async def explain_stall(self, pods: Sequence[PodState], now: float) -> None:
         """A volume that does not mount, such as a missing Secret, shows in the pod's Events alone."""

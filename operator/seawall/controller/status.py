@@ -81,6 +81,7 @@ def build_status(
     else:
         phase, reason = _PHASES[seen.report.activity], seen.report.activity.value
         message = _message(seen, seen.report, refusal, now)
+    workers = _workers(seen)
     return old.model_copy(
         update=fields
         | {
@@ -88,7 +89,7 @@ def build_status(
             "message": message,
             "conditions": list(_conditions(seen, now, phase=phase, reason=reason, message=message)),
             "start_time": None if suspended else old.start_time or moment(int(now)),
-            "workers": WorkersStatus() if verdict else _workers(seen),
+            "workers": WorkersStatus(members=workers.members) if verdict else workers,
         }
     )
 

@@ -120,7 +120,7 @@ DEFINITIONS = (
     Definition("seawall_operator_status_writes_total", "counter", "Writes of a job's status.", per_job=False),
 )
 
-_TOKEN_REFUSALS = ("missing_token", "invalid_token", "expired_token", "unbound_token", "foreign_pod")
+_REFUSALS = ("missing", "invalid", "expired", "unbound", "foreign", "version", "malformed", "rate")
 
 
 class Connections(Protocol):
@@ -153,7 +153,7 @@ class Metrics:
         self._owners: dict[tuple[str, str], str] = {}
         self._coordinator: Connections | None = None
         self._refusals: Counter[str] = Counter()
-        for reason in _TOKEN_REFUSALS:
+        for reason in _REFUSALS:
             self._families["seawall_coordinator_refusals_total"].labels(reason)
 
     def _register(self, definition: Definition) -> Any:
