@@ -58,7 +58,9 @@ def run_rank(work, roster, rank, shape):
     assert tracked.sharded
     pod = Pod(f"file://{work}/store", scratch=work, keep=9)
     source = restore(pod, tracked)
-    fetched = [len(message.files) for message in pod.requests if isinstance(message, FetchFiles)]
+    fetched = [
+        index for message in pod.requests if isinstance(message, FetchFiles) for index in message.files
+    ]
     (work / f"fetched-{roster}-{rank}").write_text(json.dumps(fetched))
     done = source.position.step if source else 0
     train(tracked, range(done, done + STEPS_AT_EACH_SIZE), rank, size)

@@ -38,7 +38,7 @@ _SETTINGS = {
     },
 }
 # Any one of a scheme's sets is enough.
-_SUFFICIENT = {
+_SUFFICIENT: dict[str, list[tuple[str, ...]]] = {
     "s3": [("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")],
     "gs": [("GOOGLE_SERVICE_ACCOUNT_KEY",), ("GOOGLE_APPLICATION_CREDENTIALS",)],
     "az": [

@@ -14,7 +14,7 @@ Send = Callable[[], Coroutine[Any, Any, None]]
 class Line:
     """Keeps each snapshot pinned from `join` until it is sent or dropped."""
 
-    def __init__(self, on_busy: Callable[[bool], None], on_error: Callable[[BaseException], None]) -> None:
+    def __init__(self, on_busy: Callable[[bool], None], on_error: Callable[[BaseException], object]) -> None:
         self._on_busy = on_busy
         self._on_error = on_error
         self._sending: dict[asyncio.Task[None], Snapshot] = {}

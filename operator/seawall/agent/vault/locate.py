@@ -65,7 +65,7 @@ class Search:
         if memory is None:
             await self._tenure.opened()
             self.manifest = await self._board.persist(self._newest_or_provably_none)
-            return self.manifest and self._source(self.manifest)
+            return self._source(self.manifest) if self.manifest else None
         try:
             async with asyncio.timeout(_STORE_PATIENCE_SECONDS):
                 if self._board.state.failing is None:

@@ -51,7 +51,7 @@ class Vault:
         self._commits: Commits | None = None
         self._cache: Cache | None = None
         if (checkpoint := settings.checkpoint) is not None:
-            self._cache = cache_dir and Cache(cache_dir, settings.job_namespace, checkpoint.uri)
+            self._cache = Cache(cache_dir, settings.job_namespace, checkpoint.uri) if cache_dir else None
             self._tenure = Tenure(settings, checkpoint, store_env, board)
             self._commits = Commits(self._tenure, board, self._cache)
         self._places = Places(self._server, self._cache, self._tenure, board, damaged_keys=set())
@@ -95,7 +95,7 @@ class Vault:
             await pending[0].wait()
 
     async def upload_output(self, directory: Path) -> None:
-        """Copies the files to `state.output_uri`, waiting out an outage. A failure sets `state.fatal`."""
+        """Copies the files to `state.output_uri`, waiting out an outage. Raises OSError."""
         if (tenure := self._tenure) is None:
             return
         try:
@@ -112,8 +112,8 @@ class Vault:
                 await self._board.persist(lambda: tenure.store.write(key, files[name]))
 
             await each(files, upload, at_once=catalog.FILES_AT_ONCE)
-        except (Refuse, Superseded, NewerFormat, OSError) as error:
-            self._board.give_up(f"The job's output was not uploaded: {error}")
+        except (Refuse, Superseded, NewerFormat) as error:
+            raise OSError(self._failed(error)) from None
 
     async def close(self) -> None:
         """Abandons whatever is in flight and frees the shared memory."""

@@ -1,6 +1,7 @@
-"""The agent's slots, mapped into the trainer."""
+"""The agent's slots, mapped into the trainer, and the private memory that a load gathers into."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 from collections.abc import Sequence
@@ -9,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+_LARGE_BYTES = 256 << 10
 
 
 class Mapped:
@@ -42,6 +45,37 @@ class Mapped:
     def __del__(self) -> None:
         if getattr(self, "_pinned", None) and not torch.cuda._is_in_bad_fork():
             self.release()
+
+
+def allocate(specs: Sequence[tuple[torch.Size, torch.dtype]]) -> list[Tensor]:
+    """Uninitialised CPU tensors, each with a storage of its own.
+
+    The large ones lie in one private mapping of huge pages, which lives as long as any of them. Taking
+    ordinary pages one fault at a time would cost several times as much as filling them.
+    """
+    sizes = [shape.numel() * dtype.itemsize for shape, dtype in specs]
+    spans = [size + -size % 64 if size >= _LARGE_BYTES else 0 for size in sizes]
+    arena = mmap.mmap(-1, max(sum(spans), 1), mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        arena.madvise(mmap.MADV_HUGEPAGE)
+    tensors, offset = [], 0
+    for (shape, dtype), span in zip(specs, spans, strict=True):
+        if span:
+            tensors.append(
+                torch.frombuffer(arena, dtype=dtype, count=shape.numel(), offset=offset).view(shape)
+            )
+        else:
+            tensors.append(torch.empty(shape, dtype=dtype, device="cpu"))
+        offset += span
+    return tensors
+
+
+def copy_on_one_core(target: Tensor, source: Tensor) -> None:
+    """Between copies torch's threads spin, on cores that the agent needs for the next file."""
+    if target.is_contiguous() and source.is_contiguous() and target.nbytes == source.nbytes:
+        ctypes.memmove(target.data_ptr(), source.data_ptr(), target.nbytes)
+    else:
+        target.copy_(source)
 
 
 def _clear_cuda_error() -> None:

@@ -91,7 +91,7 @@ class Plan:
 
 def plan(entries: Sequence[Entry], share: int, shares: int) -> Plan:
     order = sorted(range(len(entries)), key=lambda index: entries[index].info.name)
-    replicated, own = [], []
+    replicated, own, extra = [], [], []
     for index in order:
         entry = entries[index]
         box = entry.shard if entry.sharded else whole(entry.info.shape)
@@ -100,8 +100,10 @@ def plan(entries: Sequence[Entry], share: int, shares: int) -> Plan:
         piece = Piece(index, box, DTYPES[entry.info.dtype].size_bytes)
         if not entry.sharded and not entry.first_share_only:
             replicated.append(piece)
-        elif entry.sharded or share == 0:
+        elif entry.sharded:
             own.append(piece)
+        elif share == 0:
+            extra.append(piece)
 
     def pick(pieces: list[Piece], *, frozen: bool) -> list[Piece]:
         return [piece for piece in pieces if entries[piece.entry].frozen == frozen]
@@ -109,7 +111,9 @@ def plan(entries: Sequence[Entry], share: int, shares: int) -> Plan:
     # Frozen files are cut the same way for any number of shares, so that they stay the same files.
     frozen = _pack_by_group(pick(replicated, frozen=True), entries)[share::shares]
     frozen += _pack_by_group(pick(own, frozen=True), entries)
-    changing = _pack([*_divide(pick(replicated, frozen=False), shares)[share], *pick(own, frozen=False)])
+    # Every rank loads the replicated tensors, so they share no file with shards that few ranks need.
+    changing = _pack(_divide(pick(replicated, frozen=False), shares)[share] + extra)
+    changing += _pack(pick(own, frozen=False))
     files, offset = [], 0
     for number, pieces in enumerate((*frozen, *changing)):
         file, header = _describe(pieces, entries, share=share, number=number, frozen=number < len(frozen))

@@ -1,7 +1,7 @@
 """Puts a checkpoint's chunks together into tensors that are laid out as the live ones are."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from seawall.checkpoint.manifest import Contents, Damaged, DataFile
 from seawall.training import codec
 from seawall.training.checkpoints import shards
-from seawall.training.checkpoints.memory import Mapped
+from seawall.training.checkpoints.memory import Mapped, allocate, copy_on_one_core
 from seawall.training.checkpoints.plan import Box, whole
 from seawall.training.errors import SeawallError
 from seawall.training.tracked import Tracked
@@ -33,13 +33,17 @@ class Reader:
         self._boxes: dict[str, Box | None] = {}
         self._locals: dict[str, Tensor] = {}
         self._filled: Counter[str] = Counter()
+        owners: dict[str, dict[str, tuple[torch.Size, torch.dtype]]] = defaultdict(dict)
         for name, tensor in self._outline.items():
             template = self._templates[name]
             if template is not None and template.shape == tensor.shape:
                 self._boxes[name], shape = shards.local_box(template), template.to_local().shape
             else:
                 self._boxes[name], shape = whole(tensor.shape), tensor.shape
-            self._locals[name] = torch.empty(shape, dtype=tensor.dtype, device="cpu")
+            owners[name.partition("/")[0]][name] = (shape, tensor.dtype)
+        # Apart for each tracked object, since an optimizer keeps its tensors and a module does not.
+        for specs in owners.values():
+            self._locals.update(zip(specs, allocate(list(specs.values())), strict=True))
 
     def needed(self) -> tuple[int, ...]:
         return tuple(
@@ -54,13 +58,14 @@ class Reader:
             if held is not None and (part := held.overlap(stored)):
                 local = self._locals[chunk.tensor]
                 source = memory.tensor(offset + chunk.start, local.dtype, chunk.sizes)
-                local[part.within(held)].copy_(source[part.within(stored)])
+                copy_on_one_core(local[part.within(held)], source[part.within(stored)])
                 self._filled[chunk.tensor] += math.prod(part.sizes)
 
     def state(self) -> Any:
         """Raises Damaged."""
         tensors = []
-        for name, local in self._locals.items():
+        for name in self._outline:
+            local = self._locals[name]
             if self._filled[name] != local.numel():
                 raise Damaged(f"its chunks do not cover {name!r}")
             template = self._templates[name]
