@@ -1,1 +1,38 @@
-"""Seawall."""
+"""Seawall: PyTorch training that survives the loss of machines. Start with `seawall.join()`.
+
+Names are imported on first use, so that the operator loads no torch and a trainer no Kubernetes client.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from seawall.training.errors import CheckpointCorrupt as CheckpointCorrupt
+    from seawall.training.errors import CheckpointMismatch as CheckpointMismatch
+    from seawall.training.errors import CheckpointMissing as CheckpointMissing
+    from seawall.training.errors import Misuse as Misuse
+    from seawall.training.errors import SeawallError as SeawallError
+    from seawall.training.job import Job as Job
+    from seawall.training.job import Step as Step
+    from seawall.training.job import join as join
+
+_HOMES = {
+    "CheckpointCorrupt": "errors",
+    "CheckpointMismatch": "errors",
+    "CheckpointMissing": "errors",
+    "Job": "job",
+    "Misuse": "errors",
+    "SeawallError": "errors",
+    "Step": "job",
+    "join": "job",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'seawall' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"seawall.training.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(_HOMES)

@@ -21,13 +21,17 @@ class Case:
 class IncidentLog:
     def __init__(self, incidents: tuple[Incident, ...]) -> None:
         self._cases = [Case(incident, roster=0, published=True) for incident in incidents]
-        self._count = max((incident.number for incident in incidents), default=0)
+        self._numbered = max((incident.number for incident in incidents), default=0)
         self.version = 0  # rises with every change to `published`
 
     @property
     def published(self) -> tuple[Incident, ...]:
         incidents = sorted((c.incident for c in self._cases if c.published), key=lambda each: each.number)
         return tuple(incidents[-KEPT:])
+
+    @property
+    def count(self) -> int:
+        return self._numbered + sum(not case.published for case in self._cases)
 
     @property
     def open(self) -> list[Case]:
@@ -50,8 +54,8 @@ class IncidentLog:
 
     def amend(self, case: Case, **changes: object) -> None:
         if not case.published:
-            self._count += 1
-            case.published, changes = True, {"number": self._count, **changes}
+            self._numbered += 1
+            case.published, changes = True, {"number": self._numbered, **changes}
         self._change(case, **changes)
 
     def drop(self, case: Case) -> None:

@@ -141,7 +141,7 @@ def _judge_slowness(job: JobState, worker: Worker) -> None:
     """A worker that stays slow is replaced, but only once its replacement can take over."""
     if worker.slow_since is None:
         worker.outgoing = False
-    elif not worker.outgoing and job.now - worker.slow_since >= STRAGGLER_SECONDS:
+    elif not worker.outgoing and worker.slow_at - worker.slow_since >= STRAGGLER_SECONDS:
         worker.outgoing = True
         if worker.fact.node:
             faults.avoid(job, worker.fact.node)

@@ -10,7 +10,7 @@ from seawall.coordinator.rosters import Change, Lineup, Member
 from seawall.coordinator.state import JobState
 from seawall.coordinator.workers import Worker
 from seawall.protocol.control import Finding, Heartbeat, Orders, Remark, Seeded, Testimony, WorkerState
-from seawall.protocol.terms import Action, Cause, Mode
+from seawall.protocol.terms import Cause, Mode
 from seawall.protocol.wire import ProtocolError
 from seawall.reliability.ledger import Use
 
@@ -143,7 +143,7 @@ class Machine:
             job.mode = state.mode
             # Seats that were given to a plain script mean nothing to the library.
             job.lineup, job.progress.roster = Lineup(job.lineup.number), 0
-            job.established = 0
+            job.established, job.progress.running_seconds = 0, 0
         ids = {trainer.id for trainer in state.trainers}
         worker.judged &= ids
         worker.restart &= ids
@@ -189,9 +189,13 @@ class Machine:
         job = self.job
         culprit = job.workers.get(finding.pod) if finding.pod else None
         if finding.cause is Cause.STRAGGLER and culprit:
-            slow = finding.action is Action.REBALANCE
-            known, culprit.slow_since = culprit.slow_since, (culprit.slow_since or job.now) if slow else None
-            if known or not slow:
+            known = (
+                culprit.slow_since is not None and job.now - culprit.slow_at < 2 * losses.STRAGGLER_SECONDS
+            )
+            culprit.slow_since, culprit.slow_at = culprit.slow_since if known else job.now, job.now
+            if finding.cured:
+                culprit.slow_since = None
+            if known or finding.cured:
                 return
         if finding.micro_batch_size is not None:
             job.micro_batch_size = max(1, finding.micro_batch_size)

@@ -99,7 +99,7 @@ class Field:
 
     def _died_holding(self, member: Member) -> bool:
         trainer = self.trainer(member)
-        return self.is_dead(member) and (trainer is None or trainer.standpoint.holds)
+        return trainer is not None and trainer.standpoint.holds and self.is_dead(member)
 
     @cached_property
     def settled(self) -> bool:
@@ -235,7 +235,8 @@ def _candidates(field: Field) -> list[Worker]:
     """Workers that can train and are not leaving: present members first, so that the leader stays."""
 
     def eligible(worker: Worker) -> bool:
-        if worker.notice or not worker.state or not worker.state.warm or not worker.state.saves.opened:
+        state = worker.state
+        if worker.notice or not state or not (state.warm and state.saves.opened and state.mode is field.mode):
             return False
         slots = [_seatable(field, worker, local_rank) for local_rank in range(len(worker.trainers))]
         if worker.pod in field.lineup.ranks and field.mode is Mode.IN_PLACE:

@@ -31,6 +31,7 @@ class Worker:
     explained: bool = False  # its going has an incident, or needs none
     retired: bool = False
     slow_since: float | None = None
+    slow_at: float = 0  # when it was last found slow
     outgoing: bool = False  # a straggler that stays until its replacement is ready
 
     @property

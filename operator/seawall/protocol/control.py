@@ -184,6 +184,7 @@ class Tuning:
     hang_timeout_seconds: float = 300
     interval_seconds: float | None = None
     micro_batch_size: int | None = None
+    cured: bool = False  # a straggler has caught up
     checksum_every_steps: int = 100
     audit_every_steps: int = 0
 
@@ -193,7 +194,8 @@ class Orders:
     mode: Mode | None = None
     index: int = 0  # the worker's place before it has a seat; only one worker has 0
     max_workers: int = 1
-    restarts: int = 0
+    restarts: int = 0  # the job's incidents so far, for TORCHELASTIC_RESTART_COUNT
+    max_restarts: int = 0
     roster: Roster | None = None
     released: int = 0  # the roster whose members may leave the loop
     notice: str | None = None

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import mmap
 import os
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from seawall.protocol.wire import message
 AGENT_SOCKET = "SEAWALL_AGENT_SOCKET"
 TRAINER_ID = "SEAWALL_TRAINER_ID"
 OUTPUT_DIR = "SEAWALL_OUTPUT_DIR"
+STACKS_SIGNAL = signal.SIGRTMIN + 7  # one that scripts and frameworks leave alone
 
 
 @message

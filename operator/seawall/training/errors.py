@@ -22,7 +22,11 @@ class CheckpointCorrupt(SeawallError):
 
 
 class DeviceOutOfMemory(RuntimeError):
-    """Not even the smallest micro-batch fits on the device."""
+    """A micro-batch does not fit on the device, and this process cannot go on with a smaller one."""
+
+    def __init__(self, message: str, *, micro_batch_size: int | None = None) -> None:
+        super().__init__(message)
+        self.micro_batch_size = micro_batch_size  # one that the next process should try
 
 
 class HardwareFault(RuntimeError):

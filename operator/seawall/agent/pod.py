@@ -1,0 +1,98 @@
+"""The pod as its environment describes it, and the environment that its trainers get."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import seawall
+from seawall.protocol import local, settings, wire
+from seawall.protocol.control import Orders, Roster
+from seawall.protocol.settings import PodSettings
+
+FORK_SERVER = "SEAWALL_FORK_SERVER"  # "0" starts every process cold; a path names a server to share
+
+
+@dataclass(frozen=True)
+class Pod:
+    settings: PodSettings
+    name: str
+    node: str
+    host: str
+    coordinator: tuple[str, int]
+    coordinator_ca: str | None
+    token_file: Path
+    work_dir: Path
+    shm_dir: Path
+    cache_dir: Path | None
+    store_env: Mapping[str, str]
+    env: Mapping[str, str]  # the container's, less the store's keys
+
+    @classmethod
+    def from_environment(cls, env: Mapping[str, str]) -> "Pod":
+        host, _, port = env[settings.COORDINATOR].rpartition(":")
+        prefix = settings.STORE_PREFIX
+        return cls(
+            settings=wire.from_plain(PodSettings, json.loads(env[settings.SETTINGS])),
+            name=env[settings.POD_NAME],
+            node=env[settings.NODE_NAME],
+            host=env[settings.POD_IP],
+            coordinator=(host.strip("[]"), int(port)),
+            coordinator_ca=env.get(settings.COORDINATOR_CA),
+            token_file=Path(env[settings.TOKEN_FILE]),
+            work_dir=Path(env[settings.WORK_DIR]),
+            shm_dir=Path(env[settings.SHM_DIR]),
+            cache_dir=Path(env[settings.CACHE_DIR]) if env.get(settings.CACHE_DIR) else None,
+            store_env={k.removeprefix(prefix): v for k, v in env.items() if k.startswith(prefix)},
+            env={key: value for key, value in env.items() if not key.startswith(prefix)},
+        )
+
+    @property
+    def output_dir(self) -> Path:
+        return self.work_dir / "output"
+
+    @property
+    def socket_file(self) -> Path:
+        return self.work_dir / "agent.sock"
+
+
+def shared_environment(pod: Pod, processes: int) -> dict[str, str]:
+    """What all trainers of the pod get. A variable that the user has set wins over any default."""
+    nccl = pod.settings.nccl
+    defaults = {
+        "PYTHONUNBUFFERED": "1",
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": str(int(nccl.async_error_handling)),
+        "TORCH_NCCL_ENABLE_MONITORING": str(int(nccl.enable_monitoring)),
+        "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": str(nccl.heartbeat_timeout_seconds),
+        **({"OMP_NUM_THREADS": "1"} if processes > 1 else {}),
+    }
+    library = str(Path(seawall.__file__).parent.parent)
+    return {
+        **defaults,
+        **pod.env,
+        "PYTHONPATH": os.pathsep.join(filter(None, (library, pod.env.get("PYTHONPATH")))),
+        "LOCAL_WORLD_SIZE": str(processes),
+        "TORCHELASTIC_RUN_ID": f"{pod.settings.job_namespace}.{pod.settings.job_name}",
+        local.AGENT_SOCKET: str(pod.socket_file),
+        local.OUTPUT_DIR: str(pod.output_dir),
+    }
+
+
+def rank_environment(orders: Orders, roster: Roster, rank: int) -> dict[str, str]:
+    """The rest of torchrun's variables, for a process that serves one roster."""
+    values = {
+        "RANK": rank,
+        "WORLD_SIZE": roster.world_size,
+        "GROUP_RANK": roster.worker_rank,
+        "GROUP_WORLD_SIZE": roster.workers,
+        "ROLE_NAME": "default",
+        "ROLE_RANK": rank,
+        "ROLE_WORLD_SIZE": roster.world_size,
+        "MASTER_ADDR": roster.master_host,
+        "MASTER_PORT": roster.master_port,
+        "TORCHELASTIC_RESTART_COUNT": orders.restarts,
+        "TORCHELASTIC_MAX_RESTARTS": orders.max_restarts,
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+    }
+    return {name: str(value) for name, value in values.items()}

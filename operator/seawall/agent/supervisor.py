@@ -1,0 +1,321 @@
+"""Keeps a pod's trainers in line with the coordinator's orders."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import signal
+import socket
+import struct
+import sys
+from collections.abc import Coroutine, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from seawall.agent import command, notices, pings
+from seawall.agent.pod import FORK_SERVER, Pod, rank_environment, shared_environment
+from seawall.agent.processes import Launcher
+from seawall.agent.trainer import Trainer
+from seawall.agent.uplink import Uplink
+from seawall.agent.vault import Vault
+from seawall.protocol import control, local, wire
+from seawall.protocol.control import Exit, ExitKind, Orders, Roster, Seat, Stage, Standpoint
+from seawall.protocol.terms import Mode
+
+DRAIN_SECONDS = 120  # for uploads after a notice, unless the pod's grace period is longer
+PEER_LOST_GRACE_SECONDS = 2  # for a plain script whose group is already broken
+STACK_CHARACTERS = 12_000
+
+log = logging.getLogger(__name__)
+
+
+class Supervisor:
+    def __init__(self, pod: Pod, words: Sequence[str]) -> None:
+        self._pod, self._ids = pod, itertools.count(1)
+        self._orders = Orders()
+        self._notice: str | None = None
+        self._joined_as: Mode | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._ended: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self._started = self._draining = False
+        self._refusal: Exit | None = None
+        try:
+            self._command = command.parse(words, python=sys.executable, gpus=pod.settings.gpus)
+        except command.BadCommand as error:
+            self._command, self._refusal = (
+                command.Command(("false",)),
+                Exit(ExitKind.FATAL, f"BadCommand: {error}"),
+            )
+        self._source = command.read_source(self._command)
+        self._uses_library = command.imports_seawall(self._source)
+        processes = pod.settings.processes or self._command.processes or pod.settings.gpus or 1
+        pod.output_dir.mkdir(parents=True, exist_ok=True)
+        self._trainers = [self._new_trainer(local_rank) for local_rank in range(processes)]
+        self._served = [0] * processes  # the latest roster that each local rank has had a process for
+        self._master_port = _free_port(pod.host)
+        self._ping_port = 0
+        self._launcher = Launcher(self._command, shared_environment(pod, processes), self._reconcile)
+        self._uplink = Uplink(pod, heartbeat=self._heartbeat, on_message=self._hear_coordinator)
+        self._vault = Vault(
+            pod.settings,
+            host=pod.host,
+            shm_dir=pod.shm_dir,
+            cache_dir=pod.cache_dir,
+            store_env=pod.store_env,
+            on_change=self._reconcile,
+        )
+
+    async def run(self) -> int:
+        """Returns the container's exit status."""
+        pod, loop = self._pod, asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self._take_notice, number.name)
+        shared = pod.env.get(FORK_SERVER)
+        if shared != "0" and command.can_start_warm(self._command, self._source):
+            self._launcher.use_fork_server(Path(shared or pod.work_dir / "fork.sock"), own=not shared)
+        with local.socket_address(pod.socket_file) as address:
+            trainers = await asyncio.start_unix_server(self._serve_trainer, address)
+        pinged = await pings.serve(pod.host, pod.name)
+        self._ping_port = pinged.sockets[0].getsockname()[1]
+        await self._vault.start()
+        self._spawn(self._uplink.run())
+        if pod.settings.cloud_notices:
+            self._spawn(self._watch_cloud(pod.settings.cloud_notices))
+        self._started = True
+        self._reconcile()
+        with contextlib.closing(trainers), contextlib.closing(pinged):
+            status = await self._ended
+        for trainer in self._trainers:
+            trainer.remove()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._vault.close(), 2)
+        return status
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """An agent that has lost one of its parts ends, and so is replaced, rather than limp on."""
+
+        def done(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and task.exception():
+                log.error("The agent failed.", exc_info=task.exception())
+                self._end(1)
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(done)
+
+    def _end(self, status: int) -> None:
+        if not self._ended.done():
+            self._ended.set_result(status)
+
+    @property
+    def _mode(self) -> Mode | None:
+        return self._joined_as or self._orders.mode or (None if self._uses_library else Mode.PLAIN)
+
+    def _new_trainer(self, local_rank: int) -> Trainer:
+        trainer = Trainer(next(self._ids), local_rank, self._pod, self._reconcile)
+        trainer.exit = self._refusal
+        return trainer
+
+    def _heartbeat(self) -> control.Heartbeat:
+        return control.Heartbeat(tuple(each.beat() for each in self._trainers if each.writer))
+
+    # What comes in.
+
+    def _take_notice(self, reason: str) -> None:
+        if not self._notice:
+            log.info("Leaving the job: %s.", reason)
+            self._notice = reason
+            self._reconcile()
+
+    async def _watch_cloud(self, cloud: str) -> None:
+        def report(text: str) -> None:
+            self._uplink.send(control.Remark("CloudNoticesUnreadable", text, warning=True))
+
+        url = self._pod.settings.cloud_notices_url
+        self._take_notice(await notices.wait_for_notice(cloud, url, on_trouble=report))
+
+    def _hear_coordinator(self, message: object) -> None:
+        if isinstance(message, control.Put):
+            for trainer in self._trainers:
+                trainer.send(message)
+        elif isinstance(message, Orders):
+            before, known = self._orders, self._orders.roster
+            newer = known is None or (message.roster and message.roster.number > known.number)
+            # Roster numbers only rise, whatever a coordinator that has just taken over may say.
+            self._orders = message if newer else replace(message, roster=known)
+            if message.inquiry and message.inquiry != before.inquiry:
+                self._spawn(self._testify(message.inquiry))
+            if message.exit_status is not None:
+                self._end(message.exit_status)
+            if message.notice:
+                self._take_notice(message.notice)
+            self._reconcile()
+
+    async def _testify(self, inquiry: control.Inquiry) -> None:
+        patience = self._orders.tuning.worker_timeout_seconds * 0.6
+        targets = [target for target in inquiry.targets if target.pod != self._pod.name]
+        answers, stacks = await asyncio.gather(
+            asyncio.gather(*(pings.reaches(target, timeout_seconds=patience) for target in targets)),
+            asyncio.gather(*(trainer.stacks() for trainer in self._trainers if inquiry.stacks)),
+        )
+        for local_rank, text in enumerate(stacks):
+            log.warning("No step has finished for too long. Stacks of local rank %d:\n%s", local_rank, text)
+        reached = tuple(target.pod for target, answered in zip(targets, answers, strict=True) if answered)
+        unreached = tuple(target.pod for target in targets if target.pod not in reached)
+        room = min(STACK_CHARACTERS, wire.REMOTE_LIMIT_BYTES // 3 // len(self._trainers))
+        self._uplink.send(
+            control.Testimony(inquiry.number, reached, unreached, tuple(s[-room:] for s in stacks))
+        )
+
+    async def _serve_trainer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(OSError, EOFError), contextlib.closing(writer):
+            join = await wire.receive(reader, limit_bytes=wire.LOCAL_LIMIT_BYTES)
+            trainer = next(
+                (t for t in self._trainers if isinstance(join, local.Join) and t.id == join.trainer), None
+            )
+            if trainer is None or trainer.writer or not isinstance(join, local.Join):
+                return
+            self._introduce(trainer, join, writer)
+            while True:
+                self._hear_trainer(trainer, await wire.receive(reader, limit_bytes=wire.LOCAL_LIMIT_BYTES))
+
+    def _introduce(self, trainer: Trainer, join: local.Join, writer: asyncio.StreamWriter) -> None:
+        credentials = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        trainer.joined(writer, pid=struct.unpack("3i", credentials)[0])
+        self._joined_as = join.mode
+        trainer.send(
+            local.Introduction(
+                settings=self._pod.settings,
+                pod=self._pod.name,
+                node=self._pod.node,
+                peer=self._vault.peer,
+                local_rank=trainer.local_rank,
+                local_world_size=len(self._trainers),
+                pulse_file=str(trainer.pulse_file),
+                stacks_file=str(trainer.stacks_file),
+            )
+        )
+        self._reconcile()
+
+    def _hear_trainer(self, trainer: Trainer, message: object) -> None:
+        match message:
+            case Standpoint():
+                trainer.standpoint = message
+                self._reconcile()
+            case local.Farewell():
+                trainer.hear_farewell(message.exit)
+                self._reconcile()
+            case control.Put() | control.Get() | control.Finding() | control.Seeded() | control.Remark():
+                self._uplink.send(message)
+            case _:
+                self._spawn(self._ask_vault(trainer, message))
+
+    async def _ask_vault(self, trainer: Trainer, request: object) -> None:
+        reply = await self._vault.handle(request)
+        self._reconcile()  # so that the trainer knows of the upload that its request began
+        trainer.send(reply)
+
+    # What follows from it.
+
+    def _reconcile(self) -> None:
+        if not self._started or self._ended.done():
+            return
+        roster = (
+            self._orders.roster if self._orders.roster and self._orders.roster.mode is self._mode else None
+        )
+        for local_rank in range(len(self._trainers)):
+            self._retire_if_due(self._trainers[local_rank], roster)
+            trainer = self._trainers[local_rank]
+            rank = self._seat(trainer, roster)
+            if trainer.standpoint.stage is Stage.IDLE and not trainer.exit and not self._notice:
+                self._start(trainer, roster, rank)
+            situation = local.Situation(self._orders, rank, self._notice is not None, self._vault.state)
+            # A trainer's first situation gives it its place, so it waits for the first orders.
+            if trainer.writer and self._orders.roster and situation != trainer.told:
+                trainer.told = situation
+                trainer.send(situation)
+        self._publish()
+        if self._notice and not self._draining and not any(each.running for each in self._trainers):
+            self._draining = True
+            self._spawn(self._drain())
+
+    def _retire_if_due(self, trainer: Trainer, roster: Roster | None) -> None:
+        seat, plain = trainer.seat, self._mode is Mode.PLAIN
+        if trainer.id in self._orders.restart:
+            trainer.stop()
+            if not trainer.running:
+                trainer.remove()
+                self._trainers[trainer.local_rank] = self._new_trainer(trainer.local_rank)
+        elif self._notice and plain:
+            trainer.stop(grace_seconds=self._pod.settings.grace_seconds)
+        elif self._notice and (seat is None or trainer.standpoint.stage is Stage.LOADING):
+            trainer.stop()
+        elif seat and roster and self._mode is not Mode.IN_PLACE and seat.roster < roster.interrupts_below:
+            trainer.stop(grace_seconds=PEER_LOST_GRACE_SECONDS if plain else 0)
+        elif seat and roster and plain and seat.roster < roster.number:
+            trainer.stop(grace_seconds=self._pod.settings.grace_seconds)
+
+    def _seat(self, trainer: Trainer, roster: Roster | None) -> int | None:
+        """Gives the trainer its seat in `roster` if it can take it, and returns its rank there."""
+        slot = trainer.local_rank
+        rank = roster.ranks[slot] if roster and slot < len(roster.ranks) else None
+        if roster is None or rank is None or trainer.exit:
+            return None
+        if self._mode is Mode.IN_PLACE:
+            if roster.trainers[slot] != trainer.id:
+                return None
+        elif trainer.seat:
+            return rank  # it serves one roster only, but may want to know whether its pod stays
+        elif roster.number <= self._served[slot] or (self._mode is Mode.RESTART and not trainer.writer):
+            return None
+        trainer.seat = Seat(roster.number, rank, roster.world_size, roster.paused)
+        self._served[slot] = roster.number
+        return rank
+
+    def _start(self, trainer: Trainer, roster: Roster | None, rank: int | None) -> None:
+        if self._mode is not Mode.PLAIN:
+            trainer.start(self._launcher, {}, self._publish_output)
+        elif roster and rank is not None:
+            trainer.start(self._launcher, rank_environment(self._orders, roster, rank), self._publish_output)
+            trainer.standpoint = Standpoint(Stage.READY, settled=roster.number, leader=rank == 0)
+            if rank == 0:
+                self._master_port = _free_port(self._pod.host)
+
+    def _publish(self) -> None:
+        self._uplink.publish(
+            control.WorkerState(
+                host=self._pod.host,
+                ping_port=self._ping_port,
+                master_port=self._master_port,
+                mode=self._mode,
+                warm=self._launcher.warm if self._mode is Mode.PLAIN else self._joined_as is not None,
+                trainers=tuple(trainer.state for trainer in self._trainers),
+                notice=self._notice,
+                grace_seconds=self._pod.settings.grace_seconds,
+                saves=self._vault.state,
+            )
+        )
+
+    async def _publish_output(self) -> Exit:
+        """The job succeeds only once the leader's files are in the store."""
+        seconds = max(self._orders.tuning.hang_timeout_seconds, 3600)
+        try:
+            await asyncio.wait_for(self._vault.upload_output(self._pod.output_dir), seconds)
+        except OSError as error:
+            cause = self._vault.state.failing or str(error) or f"it took over {seconds:g} s"
+            return Exit(ExitKind.FAULT, f"finished, but its output could not be uploaded: {cause}")
+        return Exit(ExitKind.DONE)
+
+    async def _drain(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._vault.drain(), max(self._pod.settings.grace_seconds, DRAIN_SECONDS))
+        self._publish()
+        await asyncio.sleep(0.05)  # lets the last state leave before the connection closes
+        self._end(0)
+
+
+def _free_port(host: str) -> int:
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        probe.bind((host, 0))
+        return int(probe.getsockname()[1])

@@ -1,0 +1,158 @@
+"""One trainer process, from before its start until its exit has been explained."""
+
+import asyncio
+import contextlib
+import ctypes
+import math
+import os
+import signal
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
+
+from seawall.agent import exits
+from seawall.agent.pod import Pod
+from seawall.agent.processes import Launcher, Output, Process
+from seawall.protocol import local, wire
+from seawall.protocol.control import Beat, Exit, ExitKind, Seat, Stage, Standpoint, TrainerState
+
+FAREWELL_SECONDS = 5.0  # for a process to end once it has said that it will
+STACKS_SECONDS = 0.5
+
+
+class Trainer:
+    def __init__(self, id: int, local_rank: int, pod: Pod, on_change: Callable[[], None]) -> None:
+        self.id, self.local_rank, self._on_change = id, local_rank, on_change
+        self.standpoint = Standpoint(Stage.IDLE)
+        self.seat: Seat | None = None
+        self.exit: Exit | None = None
+        self.writer: asyncio.StreamWriter | None = None  # once it has called join()
+        self.told: object = None
+        self.pulse_file = pod.shm_dir / f"seawall-pulse-{id}"
+        self.stacks_file = pod.work_dir / f"stacks-{id}"
+        self.pulse_file.write_bytes(bytes(ctypes.sizeof(local.Pulse)))
+        self._pulse = local.map_pulse(self.pulse_file)
+        self._task: asyncio.Task[None] | None = None
+        self._process: Process | None = None
+        self._pid: int | None = None  # of the process that called join(), which a shell may have started
+        self._stop: int | None = None
+        self._ended = False
+        self._oom_kills = 0
+
+    @property
+    def running(self) -> bool:
+        return self._task is not None and not self._ended
+
+    @property
+    def state(self) -> TrainerState:
+        standpoint = self.standpoint
+        if self.exit:
+            failed_in = self.seat.roster if self.seat and self.exit.kind is ExitKind.VICTIM else 0
+            standpoint = replace(standpoint, stage=Stage.EXITED, broken=failed_in or standpoint.broken)
+        return TrainerState(self.id, standpoint, self.writer is not None, self.seat, self.exit)
+
+    def start(
+        self, launcher: Launcher, env: Mapping[str, str], finish: Callable[[], Awaitable[Exit]]
+    ) -> None:
+        """`finish` runs if the process leads and exits 0, and has the last word on its exit."""
+        self.standpoint = replace(self.standpoint, stage=Stage.LOADING)
+        env = {**env, "LOCAL_RANK": str(self.local_rank), local.TRAINER_ID: str(self.id)}
+        self._task = asyncio.create_task(self._run(launcher, env, finish))
+
+    async def _run(
+        self, launcher: Launcher, env: Mapping[str, str], finish: Callable[[], Awaitable[Exit]]
+    ) -> None:
+        output, self._oom_kills = Output(), exits.oom_kills()
+        try:
+            self._process = await launcher.start(env, output)
+        except OSError as error:
+            exit = Exit(ExitKind.FATAL, f"BadCommand: The trainer's command cannot be run: {error}")
+        else:
+            if self._stop:
+                self._process.signal(self._stop)
+            status = await self._process.ended
+            self._process.signal(signal.SIGKILL)  # loader processes would hold its sockets open
+            exit = exits.from_status(status, await output.tail(), oom_killed=self._oom_killed)
+        if self._stop:
+            exit = Exit(ExitKind.YIELDED)  # an exit 0 that answers a signal is no success
+        elif exit.kind is ExitKind.DONE and self.standpoint.leader and not self.exit:
+            exit = await finish()
+        self.exit, self._ended = self.exit or exit, True
+        self._on_change()
+
+    @property
+    def _oom_killed(self) -> bool:
+        return exits.oom_kills() > self._oom_kills
+
+    def joined(self, writer: asyncio.StreamWriter, pid: int) -> None:
+        # A seat that it got as a plain script means nothing to the library.
+        self.writer, self._pid, self.seat, self.standpoint = writer, pid, None, Standpoint()
+        self._pulse.worked_at = time.monotonic()
+
+    def send(self, message: object) -> None:
+        if self.writer and not self.writer.is_closing():
+            self.writer.write(wire.encode(message))
+
+    def hear_farewell(self, exit: Exit) -> None:
+        """The job need not wait for a dying process to tear itself down."""
+        self.exit = self.exit or exits.refine(exit, oom_killed=self._oom_killed)
+        asyncio.get_running_loop().call_later(FAREWELL_SECONDS, self._signal, signal.SIGKILL)
+
+    def stop(self, *, grace_seconds: float = 0) -> None:
+        """A process that has said farewell is ending already, and may still be printing why."""
+        number = signal.SIGTERM if grace_seconds else signal.SIGKILL
+        if self.running and not self.exit and self._stop not in (number, signal.SIGKILL):
+            self._stop = number
+            self._signal(number)
+            if grace_seconds:
+                asyncio.get_running_loop().call_later(grace_seconds, self._signal, signal.SIGKILL)
+
+    def _signal(self, number: int) -> None:
+        if self._process and not self._process.ended.done():
+            self._process.signal(number)
+
+    def remove(self) -> None:
+        self._signal(signal.SIGKILL)
+        self.pulse_file.unlink(missing_ok=True)
+        self.stacks_file.unlink(missing_ok=True)
+
+    async def stacks(self) -> str:
+        """Every thread's stack. It works on a process that is stuck in native code, too."""
+        if not self.running or self._pid is None or not self.stacks_file.exists():
+            return ""
+        seen = self.stacks_file.stat().st_size
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._pid, local.STACKS_SIGNAL)
+        await asyncio.sleep(STACKS_SECONDS)
+        with contextlib.suppress(OSError):
+            return self.stacks_file.read_bytes()[seen:].decode(errors="replace")
+        return ""
+
+    def beat(self) -> Beat:
+        pulse, now = self._pulse, time.monotonic()
+
+        def age(moment: float) -> float | None:
+            return round(now - moment, 4) if moment else None
+
+        # The trainer writes a step's number last, so the rest is at least as new.
+        step = pulse.step
+        return Beat(
+            trainer=self.id,
+            step=step,
+            roster=pulse.roster,
+            step_roster=pulse.step_roster,
+            steps_here=pulse.steps_here,
+            step_age=age(pulse.stepped_at),
+            vote_age=age(pulse.voted_at),
+            work_age=age(pulse.worked_at),
+            waiting=bool(pulse.waiting),
+            busy=pulse.busy_until > now,
+            loss=pulse.loss if pulse.steps_here and math.isfinite(pulse.loss) else None,
+            step_seconds=round(pulse.step_seconds, 6),
+            data_seconds=round(pulse.data_seconds, 6),
+            compute_seconds=round(pulse.compute_seconds, 6),
+            communication_seconds=round(pulse.communication_seconds, 6),
+            samples=pulse.samples,
+            stall_seconds=pulse.stall_seconds or None,
+            total_stall_seconds=pulse.total_stall_seconds,
+        )

@@ -1,0 +1,312 @@
+"""`step.backward`: the global batch's gradient, whatever happens to the ranks meanwhile."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from torch.nn.parallel import DistributedDataParallel
+
+from seawall.protocol.control import Finding, Remark
+from seawall.protocol.terms import Action, Cause, Mode
+from seawall.training import codec, failpoints, integrity, misuse
+from seawall.training.ballots import Ballot
+from seawall.training.buckets import Buckets
+from seawall.training.buffers import Buffers
+from seawall.training.errors import Corruption, DeviceOutOfMemory
+from seawall.training.feed import Feed
+from seawall.training.group import Group
+from seawall.training.order import Split
+from seawall.training.seeds import reseed
+from seawall.training.team import Team
+from seawall.training.tracked import Tracked
+from seawall.training.vitals import Vitals
+
+LossFunction = Callable[[Any], Any]
+
+KEPT_BUCKET_SETS = 4
+AUDIT_TOLERANCE = 1e-2  # kernels that add in no fixed order differ by this much in half precision
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "CUBLAS_STATUS_ALLOC_FAILED")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        t in str(error) for t in _OUT_OF_MEMORY
+    )
+
+
+@dataclass
+class Call:
+    """One call of `step.backward`."""
+
+    step: int
+    index: int  # within the step
+    fn: LossFunction
+    parameters: list[Parameter]
+    chosen: bool  # by `params=`, so that the others' gradients must stay as they are
+    scaler: Any
+    attempts: int = 0
+    losses: list[tuple[Tensor, Any]] = field(default_factory=list)  # each piece's mean and weight
+
+
+class Backward:
+    def __init__(self, team: Team, tracked: Tracked, feed: Feed, vitals: Vitals) -> None:
+        self._team, self._tracked, self._feed, self._vitals = team, tracked, feed, vitals
+        self._parameters = tracked.parameters()
+        self._buffers = Buffers(tracked.modules())
+        self._bucket_sets: dict[tuple[int, ...], Buckets] = {}
+        # With in_place=False, FSDP2 or the script's DDP averages some gradients, in collectives of its own.
+        self._in_lockstep = team.mode is Mode.RESTART
+        parts = (part for module in tracked.modules() for part in module.modules())
+        self._wrappers = [part for part in parts if isinstance(part, DistributedDataParallel)]
+        self._averaged = {id(each) for wrapper in self._wrappers for each in wrapper.parameters()}
+        self._averaged.update(id(each) for each in self._parameters if codec.is_dtensor(each))
+        self._checks_weights = False
+        self._diverged = False
+        self.calls: list[Call] = []  # of the present step
+        self.computing = False
+
+    def run(self, step: int, fn: LossFunction, params: Iterable[Parameter] | None, scaler: Any) -> float:
+        parameters = misuse.trainable(params, self._parameters)
+        scaler = misuse.enabled_scaler(scaler, self._tracked, self._team.device)
+        call = Call(step, len(self.calls), fn, parameters, params is not None, scaler)
+        self.calls.append(call)
+        buckets = self._buckets([each for each in parameters if id(each) not in self._averaged])
+        what = f"call {call.index + 1} of step.backward(), for {len(parameters)} parameters"
+        self._buffers.remember()
+        suspicion: Ballot | None = None
+        while True:
+            tally = self._team.agree(what, lambda group: self._attempt(group, call, buckets))
+            if self._must_retry(tally, call, buckets):
+                continue
+            if not tally.any("not finite") or suspicion or scaler or self._diverged:
+                break
+            suspicion = tally  # one more try tells a passing fault from divergence
+        if not scaler:
+            self._judge_finiteness(step, suspicion, tally)
+        return self._commit(call, buckets, tally)
+
+    def _buckets(self, parameters: list[Parameter]) -> Buckets:
+        key = tuple(map(id, parameters))
+        if key not in self._bucket_sets:
+            if len(self._bucket_sets) == KEPT_BUCKET_SETS:
+                self._bucket_sets.pop(next(iter(self._bucket_sets))).release()
+            self._bucket_sets[key] = Buckets(parameters)
+            self._bucket_sets[key].overlap = not self._in_lockstep
+        return self._bucket_sets[key]
+
+    def _attempt(self, group: Group, call: Call, buckets: Buckets) -> Ballot:
+        if call.attempts:
+            self._buffers.roll_back()
+            self._feed.forget()
+        call.attempts, call.losses = call.attempts + 1, []
+        for parameter in call.parameters if self._averaged else ():
+            parameter.grad = None
+        ballot, everyone, completed = Ballot(), group.everyone, False
+        buckets.begin(everyone.all_reduce if everyone else lambda _: None, group.check)
+        try:
+            self._vitals.begin_passes()
+            self._compute_share(group, call, buckets, ballot)
+            self._vitals.end_passes()
+            started = time.monotonic()
+            buckets.flush()
+            works = [*buckets.works, *self._buffers.fetch_leaders(group)]
+            if everyone:
+                with self._team.waiting():
+                    everyone.wait(works)
+                self._vitals.communication_seconds += time.monotonic() - started
+            completed = True
+        finally:
+            buckets.end(completed=completed)
+        self._fill(ballot, group, call, buckets)
+        return ballot
+
+    def _compute_share(self, group: Group, call: Call, buckets: Buckets, ballot: Ballot) -> None:
+        split, size = self._feed.split(group), self._feed.order.size(call.step)
+        pieces = split.pieces(size, group.rank)
+        count = split.most_pieces(size) if self._in_lockstep else len(pieces)
+        filler = Split((1,), 2, split.group_size).pieces(size, 0)[0] if count > len(pieces) else range(0)
+        scale = (group.size if self._averaged else 1) / size
+        for number in range(count):
+            part, last = pieces[number] if number < len(pieces) else filler, number == count - 1
+            try:
+                batch = self._feed.batch(call.step, part, split, group.rank)
+                with self._deferring_ddp(not last):
+                    loss = self._forward(call, batch, part, counts=part is not filler)
+                    group.check()
+                    if last:
+                        buckets.expect_last_pass()
+                    self._backward(call, loss, scale)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._refuse_unsplittable(error, len(part))
+                # The rank still sends its buckets, so that no communicator has to be aborted.
+                ballot.tell("out of memory", group.rank, [self._team.link.introduction.pod, len(part)])
+                return
+            self._vitals.worked()
+        self._vitals.samples = sum(map(len, pieces))
+
+    def _deferring_ddp(self, defer: bool) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        for wrapper in self._wrappers if defer else ():
+            stack.enter_context(wrapper.no_sync())
+        return stack
+
+    def _forward(self, call: Call, batch: Any, part: range, *, counts: bool = True) -> Tensor | None:
+        """The piece's loss times its weight."""
+        reseed("loss", self._feed.order.seed, call.step, call.index, part.start, device=self._team.device)
+        self.computing = True
+        try:
+            mean, weight = misuse.mean_and_weight(call.fn(batch), len(part), "step.backward")
+        finally:
+            self.computing = False
+        misuse.check_loss(mean)
+        failpoints.reach("forward")
+        # A piece with nothing to count, such as one of padding alone, often has a mean of 0/0. Asking a GPU
+        # would stall it, so its weights are looked at only once such a piece has been met.
+        if not counts or ((self._checks_weights or not getattr(weight, "is_cuda", False)) and weight == 0):
+            return mean.nan_to_num() * 0 if self._in_lockstep else None
+        call.losses.append((mean.detach(), weight))
+        return mean * weight  # type: ignore[no-any-return]
+
+    def _backward(self, call: Call, loss: Tensor | None, scale: float) -> None:
+        if loss is not None:
+            loss = call.scaler.scale(loss * scale) if call.scaler else loss * scale
+            loss.backward(inputs=call.parameters if call.chosen and not self._averaged else None)
+
+    def _refuse_unsplittable(self, error: BaseException, size: int) -> None:
+        if self._feed.group_size or size == 1:
+            unit = (
+                f"one group of {size} samples. Lower group_size"
+                if self._feed.group_size
+                else "one sample. Shorten it"
+            )
+            raise DeviceOutOfMemory(
+                f"The device cannot hold {unit}, use activation checkpointing or a lower precision, "
+                "or shard the model with FSDP2"
+            ) from error
+        if self._in_lockstep:  # its peers are inside collectives that it cannot finish
+            raise DeviceOutOfMemory(
+                f"The device cannot hold {size} samples", micro_batch_size=size // 2
+            ) from error
+
+    def _fill(self, ballot: Ballot, group: Group, call: Call, buckets: Buckets) -> None:
+        """Has the step's one synchronisation with the device."""
+        tensors = [each for pair in call.losses for each in pair if isinstance(each, Tensor)]
+        tensors += [] if call.scaler else buckets.sums(group.rank, group.size)
+        numbers = iter(integrity.to_numbers(tensors))
+        self._vitals.after_synchronising()
+        for pair in call.losses:
+            mean, weight = (next(numbers) if isinstance(each, Tensor) else each for each in pair)
+            ballot.flag("empty piece", weight == 0 and not math.isfinite(mean))
+            ballot.add("loss", mean * weight)
+            ballot.add("weight", weight)
+        if not math.isfinite(ballot.total("loss")):
+            ballot.tell("bad loss", group.rank, self._team.link.introduction.pod)
+        ballot.flag("not finite", not math.isfinite(ballot.total("loss") + sum(numbers)))
+        ballot.flag("late", buckets.late)
+        ballot.mark("used", buckets.used)
+        ballot.bid("factor", group.size if self._averaged else 1)
+
+    def _must_retry(self, tally: Ballot, call: Call, buckets: Buckets) -> bool:
+        buckets.overlap &= not tally.any("late")
+        self._checks_weights |= tally.any("empty piece")
+        if short := tally.told("out of memory"):
+            pod, size = min(short.values(), key=lambda each: each[1])
+            self._feed.micro_batch_size = size // 2
+            if self._team.device.type == "cuda":
+                buckets.publish(0, 1)
+                torch.cuda.empty_cache()
+            message = f"{size} samples did not fit at step {call.step}, which is redone in micro-batches of {size // 2}."
+            self._report(Finding(Cause.DEVICE_OOM, Action.SHRINK_MICRO_BATCH, message, pod, size // 2))
+        return bool(short) or tally.any("late") or tally.any("empty piece")
+
+    def _judge_finiteness(self, step: int, first: Ballot | None, last: Ballot) -> None:
+        self._diverged = last.any("not finite")
+        if first and self._diverged:
+            message = (
+                f"The loss or gradient of step {step} is not finite, twice, so the training has diverged. "
+                "Weights that are not finite are never saved."
+            )
+            self._report(Remark("Diverged", message, warning=True))
+        elif first:
+            pods = set(first.told("bad loss").values())
+            message = f"The gradient of step {step} was not finite, and was finite when computed again."
+            self._report(
+                Finding(Cause.CORRUPTION, Action.RETRY, message, pods.pop() if len(pods) == 1 else None)
+            )
+
+    def _report(self, news: Finding | Remark) -> None:
+        if self._team.rank == 0:
+            self._team.link.send(news)
+
+    def _commit(self, call: Call, buckets: Buckets, tally: Ballot) -> float:
+        weight, seed = tally.total("weight"), self._feed.order.seed
+        correction = self._feed.order.size(call.step) / weight if weight else 0.0
+        buckets.publish(tally.marked("used"), correction / tally.highest("factor"))
+        for parameter in call.parameters if self._averaged and correction != 1 else ():
+            if id(parameter) in self._averaged and parameter.grad is not None:
+                parameter.grad.mul_(correction)
+        self._buffers.commit()
+        call.losses = []
+        reseed("body", seed, call.step, call.index + 1, device=self._team.device)
+        self._vitals.loss = tally.total("loss") / weight if weight else 0.0
+        return self._vitals.loss
+
+    def rehearse(self, call: Call, *, parts: int) -> list[float]:
+        """Runs a finished call on its batch's first piece, to no effect. Returns the loss and the gradient's norm."""
+        split = Split((1,) * parts, self._feed.micro_batch_size, self._feed.group_size)
+        part = split.pieces(self._feed.order.size(call.step), 0)[0]
+        held = [parameter.grad for parameter in call.parameters]
+        self._buffers.remember()
+        try:
+            for parameter in call.parameters:
+                parameter.grad = None
+            self._feed.forget()
+            self._backward(
+                call, self._forward(call, self._feed.batch(call.step, part, split, 0), part), 1 / len(part)
+            )
+            norms = [each.grad.norm().double() for each in call.parameters if each.grad is not None]
+            numbers = integrity.to_numbers([*(mean for mean, _ in call.losses), *norms])
+            return [sum(numbers[: len(call.losses)]), math.hypot(*numbers[len(call.losses) :])]
+        finally:
+            call.losses = []
+            self._buffers.roll_back()
+            for parameter, gradient in zip(call.parameters, held, strict=True):
+                parameter.grad = gradient
+
+    def audit(self) -> None:
+        """All ranks compute one piece, which takes no longer than if two did, and a majority names a wrong one."""
+        if not self.calls or self._in_lockstep:
+            return
+
+        def attempt(group: Group) -> Ballot:
+            ballot = Ballot()
+            if group.size > 1 and group.rank not in group.cold:
+                ballot.tell("result", group.rank, self.rehearse(call, parts=group.size))
+            return ballot
+
+        call = self.calls[-1]
+        tally = self._team.agree("an audit", attempt)
+        results = tally.told("result")
+        if not results or tally.roster != self._team.current.number:
+            return
+        wrong = integrity.dissenters(integrity.clusters(results, AUDIT_TOLERANCE))
+        if wrong is None or self._team.rank in wrong:
+            message = f"The audit of step {call.step} gave these losses and gradient norms: {_some(results)}"
+            raise Corruption(message, outvoted=wrong is not None)
+
+    def close(self) -> None:
+        for buckets in self._bucket_sets.values():
+            buckets.release()
+        self._bucket_sets.clear()
+
+
+def _some(results: dict[int, Sequence[float]]) -> str:
+    return ", ".join(f"rank {rank}: {a:.6g} and {b:.6g}" for rank, (a, b) in list(results.items())[:8])

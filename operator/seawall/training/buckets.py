@@ -1,0 +1,144 @@
+"""Gradients in flat buckets: each is copied in once, as backward produces it, and `.grad` is then a view."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import Parameter
+
+from seawall.training import failpoints
+from seawall.training.errors import Misuse
+
+BUCKET_BYTES = 25 << 20
+FIRST_BUCKET_BYTES = 1 << 20  # small, so that the links get work early
+_ALIGNMENT = 16  # elements; fused optimizers are slower on gradients that start off a boundary
+
+
+@dataclass
+class _Bucket:
+    members: list[int] = field(default_factory=list)  # indices of parameters
+    offsets: list[int] = field(default_factory=lambda: [0])
+    flat: Tensor = field(default_factory=Tensor)
+    missing: set[int] = field(default_factory=set)  # whose last gradient has yet to come
+
+
+def _plan(parameters: Sequence[Parameter]) -> list[_Bucket]:
+    """Backward reaches the parameters in about the reverse of their order."""
+    closed: list[_Bucket] = []
+    filling: dict[torch.dtype, _Bucket] = {}
+    for index in reversed(range(len(parameters))):
+        parameter = parameters[index]
+        bucket = filling.setdefault(parameter.dtype, _Bucket())
+        bucket.members.append(index)
+        bucket.offsets.append(bucket.offsets[-1] + -(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT)
+        if bucket.offsets[-1] * parameter.element_size() >= (BUCKET_BYTES if closed else FIRST_BUCKET_BYTES):
+            closed.append(filling.pop(parameter.dtype))
+    return [*closed, *filling.values()]
+
+
+class Buckets:
+    """The gradients of one set of parameters. An attempt is `begin`, backward passes, `flush`, a wait, `end`."""
+
+    def __init__(self, parameters: Sequence[Parameter]) -> None:
+        self.parameters = list(parameters)
+        self.overlap = True
+        self.late = False  # a gradient came after its bucket had left
+        self.used = 0  # a bit per parameter that has a gradient
+        self.works: list[dist.Work] = []
+        self._buckets = _plan(parameters)
+        self._bucket_of = {i: number for number, bucket in enumerate(self._buckets) for i in bucket.members}
+        self._views: dict[int, Tensor] = {}
+        self._reduce: Callable[[Tensor], dist.Work | None] | None = None
+        self._check: Callable[[], None] = lambda: None
+        self._last_pass = False
+        self._sent = 0
+        for bucket in self._buckets:
+            self._allocate(bucket)
+        self._hooks = [
+            parameter.register_post_accumulate_grad_hook(partial(self._arrive, index))
+            for index, parameter in enumerate(parameters)
+        ]
+
+    def _allocate(self, bucket: _Bucket) -> None:
+        bucket.flat = self.parameters[bucket.members[0]].new_zeros(bucket.offsets[-1])
+        for index, offset in zip(bucket.members, bucket.offsets, strict=False):
+            parameter = self.parameters[index]
+            strides = torch.empty_like(parameter, device="meta").stride()  # such as channels_last
+            self._views[index] = bucket.flat.as_strided(parameter.shape, strides, offset)
+
+    def begin(self, reduce: Callable[[Tensor], dist.Work | None], check: Callable[[], None]) -> None:
+        """`check` raises if the attempt has become pointless."""
+        for parameter in self.parameters:
+            parameter.grad = None
+        for bucket in self._buckets[: self._sent]:
+            self._allocate(bucket)  # an abandoned all-reduce can still write to the old memory
+        for bucket in self._buckets:
+            bucket.missing = set(bucket.members)
+        self._reduce, self._check, self.works = reduce, check, []
+        self.used, self.late, self._last_pass, self._sent = 0, False, False, 0
+
+    def expect_last_pass(self) -> None:
+        self._last_pass = self.overlap
+
+    def _arrive(self, index: int, parameter: Tensor) -> None:
+        gradient, view = parameter.grad, self._views[index]
+        if self._reduce is None or gradient is None:
+            return
+        self._check()
+        if gradient.is_sparse:
+            raise Misuse("A parameter has a sparse gradient. Make its embedding with sparse=False.")
+        number = self._bucket_of[index]
+        self.late |= number < self._sent
+        if gradient is not view:
+            view.copy_(gradient)
+            parameter.grad = view
+        self.used |= 1 << index
+        if self._last_pass:
+            self._buckets[number].missing.discard(index)
+            while self._sent < len(self._buckets) and not self._buckets[self._sent].missing:
+                self._send_next()
+
+    def _send_next(self) -> None:
+        assert self._reduce is not None
+        flat = self._buckets[self._sent].flat
+        self._sent += 1
+        if work := self._reduce(flat):
+            self.works.append(work)
+        failpoints.reach("bucket sent")
+
+    def flush(self) -> None:
+        """Sends the rest in the same fixed order as every rank, with zeros for gradients that never came."""
+        while self._sent < len(self._buckets):
+            for index in self._buckets[self._sent].missing:
+                if not self.used >> index & 1:
+                    self._views[index].zero_()
+            self._send_next()
+
+    def end(self, *, completed: bool) -> None:
+        self._reduce, self.works = None, []
+        if completed:
+            self._sent = 0
+
+    def sums(self, rank: int, size: int) -> list[Tensor]:
+        """Sums of this rank's slice of each bucket. Between them, the ranks see any non-finite gradient."""
+        slices = (
+            bucket.flat[len(bucket.flat) * rank // size :][: -(-len(bucket.flat) // size)]
+            for bucket in self._buckets
+        )
+        return [
+            each.sum(dtype=torch.float32 if each.dtype == torch.float16 else None).abs() for each in slices
+        ]
+
+    def publish(self, used: int, scale: float) -> None:
+        """`used` has a bit for each parameter that had a gradient on any rank."""
+        if scale != 1 and self._buckets:
+            torch._foreach_mul_([bucket.flat for bucket in self._buckets], scale)
+        for index, parameter in enumerate(self.parameters):
+            parameter.grad = self._views[index] if used >> index & 1 else None
+
+    def release(self) -> None:
+        for hook in self._hooks:
+            hook.remove()

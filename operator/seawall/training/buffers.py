@@ -1,0 +1,62 @@
+"""Module buffers, such as BatchNorm's statistics: they follow the leader's, and roll back when a step is redone."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import Module
+
+from seawall.training import codec
+from seawall.training.group import Group
+
+
+class Buffers:
+    def __init__(self, modules: Sequence[Module]) -> None:
+        # Looked up by name each time, since a module may replace a buffer instead of writing into it.
+        self._places = [
+            (part, name)
+            for part in dict.fromkeys(part for module in modules for part in module.modules())
+            for name, buffer in part._buffers.items()
+            if buffer is not None
+            and name not in part._non_persistent_buffers_set
+            and not codec.is_dtensor(buffer)
+        ]
+        self._before: list[Tensor] = []
+        self._leaders: list[Tensor] = []
+
+    def _by_type(self) -> list[list[Tensor]]:
+        kinds: dict[torch.dtype, list[Tensor]] = {}
+        for part, name in self._places:
+            if (buffer := part._buffers[name]) is not None:
+                kinds.setdefault(buffer.dtype, []).append(buffer)
+        return list(kinds.values())
+
+    def _pack(self) -> list[Tensor]:
+        return [torch.cat([each.detach().reshape(-1) for each in buffers]) for buffers in self._by_type()]
+
+    def _unpack(self, flats: list[Tensor]) -> None:
+        for buffers, flat in zip(self._by_type(), flats, strict=True):
+            parts = flat.split([buffer.numel() for buffer in buffers])
+            # Through `.data`, so that a graph which the script still holds stays valid.
+            targets = [buffer.data for buffer in buffers]
+            torch._foreach_copy_(targets, [p.view_as(b) for p, b in zip(parts, buffers, strict=True)])
+
+    def remember(self) -> None:
+        self._before, self._leaders = self._pack(), []
+
+    def roll_back(self) -> None:
+        self._unpack(self._before)
+        self._leaders = []
+
+    def fetch_leaders(self, group: Group) -> list[dist.Work]:
+        """They arrive in scratch memory before the vote, so a rank that misses the tally still has them."""
+        if group.everyone is None:
+            return []
+        self._leaders = self._pack()
+        return [group.everyone.broadcast(flat.view(torch.uint8), 0) for flat in self._leaders if len(flat)]
+
+    def commit(self) -> None:
+        if self._leaders:
+            self._unpack(self._leaders)
+        self._before, self._leaders = [], []

@@ -1,0 +1,174 @@
+"""Process groups that can be abandoned at any moment: what gloo and NCCL have in common."""
+
+import atexit
+import base64
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from seawall.training.errors import Interrupted
+from seawall.training.link import Link
+
+FORMING_SECONDS = 120  # the members have just voted, so they are all there
+
+_disposals: list[threading.Thread] = []
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """Who forms a group. `name` tells apart the groups of one roster."""
+
+    link: Link
+    roster: int
+    name: str
+    rank: int
+    size: int
+    device: torch.device
+
+
+class RendezvousStore(dist.Store):
+    """A store that no rank hosts and whose waits can be broken. Each value carries its writer's `note`."""
+
+    def __init__(self, meeting: Meeting, cancelled: Callable[[], bool]) -> None:
+        super().__init__()
+        self._meeting, self._cancelled = meeting, cancelled
+        self.note = ""
+        self.notes: set[str] = set()
+
+    def set(self, key: str, value: Any) -> None:
+        data = base64.b64encode(value.encode() if isinstance(value, str) else value).decode()
+        self._meeting.link.put(self._meeting.roster, f"{self._meeting.name}/{key}", f"{self.note} {data}")
+
+    def get(self, key: str) -> bytes:
+        meeting = self._meeting
+        (value,) = meeting.link.get(meeting.roster, [f"{meeting.name}/{key}"], cancelled=self._cancelled)
+        note, _, data = value.partition(" ")
+        self.notes.add(note)
+        return base64.b64decode(data)
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self.get(key)
+
+    def check(self, keys: list[str]) -> bool:
+        """NCCL's monitor asks whether a peer wants a debug dump. Here the coordinator asks for those."""
+        return False
+
+
+class Collectives:
+    """One process group. All methods but `interrupt` belong to the training thread, and raise Interrupted."""
+
+    def __init__(self, meeting: Meeting, watch: Callable[[], None]) -> None:
+        """`watch` is called now and then during a long wait, and may raise."""
+        self.meeting, self._watch = meeting, watch
+        self.interrupted = False
+        self._timeout = timedelta(seconds=meeting.link.introduction.settings.nccl.collective_timeout_seconds)
+        self._store = RendezvousStore(meeting, lambda: self.interrupted)
+        self._backend: Any = None
+        self._former: threading.Thread | None = None
+
+    def form(self) -> None:
+        """Constructors block on peers, so this one runs in a thread that a newer roster abandons."""
+        outcome: list[str | None] = []
+
+        def construct() -> None:
+            try:
+                self._construct()
+                outcome.append(None)
+            except Exception as error:
+                outcome.append(str(error))
+            self.meeting.link.wake()
+
+        self._former = threading.Thread(target=construct, name="seawall-form", daemon=True)
+        self._former.start()
+        if not self.meeting.link.wait(lambda: outcome or self.interrupted, FORMING_SECONDS):
+            raise Interrupted(f"the process group did not form within {FORMING_SECONDS} s")
+        self._check()
+        if outcome[0] is not None:
+            raise Interrupted(f"the process group did not form: {outcome[0]}")
+
+    def all_reduce(self, tensor: Tensor) -> dist.Work:
+        """Starts a sum in place."""
+        options = dist.AllreduceOptions()
+        options.timeout = self._timeout
+        return self._start(
+            "allreduce", torch.view_as_real(tensor) if tensor.is_complex() else tensor, options
+        )
+
+    def broadcast(self, tensor: Tensor, source: int) -> dist.Work:
+        options = dist.BroadcastOptions()
+        options.timeout, options.rootRank = self._timeout, source
+        return self._start("broadcast", tensor, options)
+
+    def _start(self, operation: str, tensor: Tensor, options: object) -> dist.Work:
+        self._check()
+        try:
+            return getattr(self._backend, operation)([tensor], options)  # type: ignore[no-any-return]
+        except RuntimeError as error:
+            raise Interrupted(f"a collective could not start: {error}") from None
+
+    def wait(self, works: Sequence[dist.Work]) -> None:
+        """Returns once all have succeeded, on the device too. After a failure their tensors are unusable."""
+        for work in works:
+            try:
+                while not self._wait_briefly(work):
+                    self._check()
+                    self._watch()
+            except RuntimeError as error:
+                raise Interrupted(f"a collective failed: {error}") from None
+        self._check()  # an aborted collective completes too, with anything in its tensor
+
+    def _check(self) -> None:
+        if self.interrupted:
+            raise Interrupted("the roster was superseded")
+
+    def close(self) -> None:
+        """Destructors wait for work that is stuck, so the group is dropped in the background."""
+        self.interrupt()
+        _disposals[:] = [thread for thread in _disposals if thread.is_alive()]
+        _disposals.append(threading.Thread(target=self._dispose, name="seawall-dispose", daemon=True))
+        _disposals[-1].start()
+        atexit.unregister(_await_disposals)
+        atexit.register(_await_disposals)
+
+    def _dispose(self) -> None:
+        while self._former and self._former.is_alive():
+            self._former.join(0.1)
+            self._break()
+        self._break()
+        self._backend = None
+
+    def interrupt(self) -> None:
+        """Ends every wait, here and on the peers. Any thread may call it."""
+        if not self.interrupted:
+            self.interrupted = True
+            self._break()
+            self.meeting.link.wake()
+
+    def released(self, timeout_seconds: float) -> bool:
+        """After `close`: whether the device is free of this group's work, so that another can use it."""
+        return True
+
+    def _construct(self) -> None:
+        """Sets `_backend`."""
+        raise NotImplementedError
+
+    def _wait_briefly(self, work: dist.Work) -> bool:
+        """Whether the work has succeeded. Raises RuntimeError if it has failed."""
+        raise NotImplementedError
+
+    def _break(self) -> None:
+        """Unblocks the backend without blocking. It may be called again."""
+        raise NotImplementedError
+
+
+def _await_disposals() -> None:
+    """A thread that is inside torch when the interpreter ends would abort the process."""
+    for thread in _disposals:
+        thread.join(5)

@@ -1,0 +1,56 @@
+"""This rank's share of each step's batch, under the present roster, balance and micro-batch size."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from seawall.training.group import Group
+from seawall.training.loader import Loader, Piece
+from seawall.training.order import Order, Split
+from seawall.training.stragglers import Balance
+from seawall.training.vitals import Vitals
+
+
+class Feed:
+    def __init__(self, order: Order, loader: Loader, vitals: Vitals, *, total_steps: int | None) -> None:
+        self.order, self.total_steps, self.loader, self._vitals = order, total_steps, loader, vitals
+        self.micro_batch_size: int | None = None
+        self.group_size: int | None = None
+        self._balance = Balance(0)
+        self._balanced_for = 0
+        self._loaded: dict[Piece, Any] = {}
+
+    def balance(self, group: Group) -> Balance:
+        """It starts even in each roster."""
+        if self._balanced_for != group.number:
+            self._balance, self._balanced_for = Balance(group.size), group.number
+        return self._balance
+
+    def split(self, group: Group) -> Split:
+        weights = self.balance(group).weights
+        if group.cold:
+            weights = tuple(0 if rank in group.cold else weight for rank, weight in enumerate(weights))
+        return Split(weights, self.micro_batch_size, self.group_size)
+
+    def batch(self, step: int, part: range, split: Split, rank: int) -> Any:
+        """Kept for the step's further calls of `backward`."""
+
+        def after() -> Iterator[Piece]:
+            for later in (
+                itertools.count(step) if self.total_steps is None else range(step, self.total_steps + 1)
+            ):
+                pieces = split.pieces(self.order.size(later), rank)
+                if not pieces and self.order.size(later) == min(self.order.batch_size, self.order.length):
+                    return
+                yield from ((later, each) for each in pieces if (later, each.start) > (step, part.start))
+
+        if (step, part) not in self._loaded:
+            started = time.monotonic()
+            self._loaded[step, part] = self.loader.load((step, part), after)
+            self._vitals.data_seconds += time.monotonic() - started
+        return self._loaded[step, part]
+
+    def forget(self) -> None:
+        """After a step, and before a redo: the loss function may have changed its batch in place."""
+        self._loaded.clear()

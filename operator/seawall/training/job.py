@@ -1,0 +1,320 @@
+"""The library's public surface."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn import Parameter
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from seawall.protocol import local
+from seawall.protocol.control import Stage
+from seawall.protocol.terms import Mode
+from seawall.training import codec, evaluate, integrity, misuse, startup
+from seawall.training.backward import Backward, LossFunction
+from seawall.training.ballots import Ballot
+from seawall.training.errors import Interrupted, Misuse
+from seawall.training.feed import Feed
+from seawall.training.gate import Gate
+from seawall.training.group import Group
+from seawall.training.link import AgentLink
+from seawall.training.loader import Loader, Pieces
+from seawall.training.order import Order, derive
+from seawall.training.replica import Replica
+from seawall.training.seeds import reseed
+from seawall.training.standalone import StandaloneLink
+from seawall.training.team import Team
+from seawall.training.tracked import Tracked
+from seawall.training.vitals import Vitals
+
+_joined: list["Job"] = []
+
+
+def join(*, in_place: bool = True) -> "Job":
+    """Joins the job that this process belongs to. It works under plain `python` and under torchrun too.
+
+    By default the process survives changes of roster. Pass `in_place=False` if the script holds on to a
+    process group (FSDP2, SyncBatchNorm, its own DDP): the default group is then initialised, and a change
+    of roster restarts the script from saved state.
+    """
+    mode = Mode.IN_PLACE if in_place else Mode.RESTART
+    if not _joined:
+        _joined.append(Job(mode))
+    if _joined[0]._team.mode is not mode:
+        raise Misuse(
+            "seawall.join() was called again with another in_place. Call it once, and pass the job on."
+        )
+    return _joined[0]
+
+
+class Step:
+    """One optimizer step of `Job.steps`."""
+
+    def __init__(self, number: int, order: Order, backward: Backward) -> None:
+        self.number = number  # from 1
+        self.epoch = order.epoch(number)  # from 0
+        self.ends_epoch = order.ends_epoch(number)
+        self._backward: Backward | None = backward
+
+    def backward(
+        self, fn: LossFunction, *, params: Iterable[Parameter] | None = None, scaler: Any = None
+    ) -> float:
+        """Sets `.grad` of `params` (default: all tracked) to the global batch's gradient, and returns its loss.
+
+        `fn` takes one micro-batch, already on `job.device`, and returns its mean loss, or `(mean, weight)`.
+        It may run any number of times on a rank, zero included. Every rank must make the same calls.
+        """
+        if self._backward is None or self._backward.computing:
+            raise Misuse(
+                "step.backward() works only in the body of its own step, and not inside a loss function."
+            )
+        return self._backward.run(self.number, fn, params, scaler)
+
+
+class Job:
+    """What `seawall.join()` returns."""
+
+    def __init__(self, mode: Mode) -> None:
+        link = AgentLink(mode) if local.AGENT_SOCKET in os.environ else StandaloneLink(mode)
+        if isinstance(link, AgentLink):
+            startup.report_to_agent(link)
+        self.device, backend = startup.choose_device(link)
+        integrity.self_test(self.device)
+        self._link, self._tracked = link, Tracked()
+        self._team = Team(link, mode, backend, self.device)
+        self._vitals = Vitals(link.pulse, self.device)
+        self._gate: Gate | None = None
+        self._replica: Replica | None = None
+        self._in_loop = self._stop_wanted = False
+        if mode is Mode.RESTART:
+            startup.start_default_group(self._team, backend)
+
+    @property
+    def rank(self) -> int:
+        """Like `world_size` and `is_leader`, it can change between steps and inside `step.backward`."""
+        return self._team.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._team.size
+
+    @property
+    def is_leader(self) -> bool:
+        return self._team.rank == 0
+
+    @property
+    def state(self) -> dict[Any, Any]:
+        """Loop variables, such as the best loss so far, that are saved and restored with the model."""
+        return self._tracked.state
+
+    @functools.cached_property
+    def run_id(self) -> str:
+        """The same in every process and after every resume, for an experiment tracker."""
+        settings = self._link.introduction.settings
+        if not self._link.supervised:
+            launch = os.environ.get("TORCHELASTIC_RUN_ID"), os.environ.get("MASTER_PORT")
+            identity = (*launch, Path.cwd()) if launch[0] else (os.urandom(8),)
+        else:
+            identity = (settings.checkpoint.uri if settings.checkpoint else settings.job_uid,)
+        return f"{derive(*identity):016x}"
+
+    @functools.cached_property
+    def output_dir(self) -> Path:
+        """What the leader leaves here when it exits is uploaded before the job succeeds."""
+        path = Path(os.environ.get(local.OUTPUT_DIR, "output"))
+        path.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def track(self, **objects: Any) -> None:
+        """Makes anything with `state_dict()` and `load_state_dict()` part of the job's state."""
+        if self._gate:
+            raise Misuse(
+                "job.track() was called after the state was restored. Track everything before the loop."
+            )
+        for name, obj in objects.items():
+            if self._team.mode is Mode.IN_PLACE:
+                misuse.check_in_place(name, obj)
+            self._tracked.add(name, obj)
+
+    def steps(
+        self,
+        dataset: Any,
+        *,
+        batch_size: int,
+        epochs: int | None = None,
+        max_steps: int | None = None,
+        micro_batch_size: int | None = None,
+        group_size: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: int = 0,
+        sync: None = None,
+    ) -> Iterator[Step]:
+        """Restores the tracked state, and yields the steps that are left. `batch_size` is the global batch.
+
+        The loop ends after `epochs` or `max_steps`, whichever comes first, or at `job.stop()`.
+        """
+        misuse.check_count("batch_size", batch_size, optional=False)
+        for name, value in (("micro_batch_size", micro_batch_size), ("group_size", group_size)):
+            misuse.check_count(name, value)
+        for name, value in (
+            ("epochs", epochs),
+            ("max_steps", max_steps),
+            ("num_workers", num_workers),
+            ("seed", seed),
+        ):
+            misuse.check_count(name, value, least=0)
+        if sync is not None:
+            raise Misuse(f"sync is {sync!r}. Leave it out: gradients are all-reduced at every step.")
+        length = misuse.dataset_length(dataset, "job.steps")
+        order = Order(length, int(batch_size), bool(shuffle), int(seed), bool(drop_last))
+        if not order.steps_per_epoch:
+            raise Misuse(
+                f"The dataset's {length} samples make no batch of {batch_size}. Lower it, or unset drop_last."
+            )
+        misuse.check_tracked(self._tracked, self.device)
+        limits = [
+            int(each) for each in (max_steps, epochs and epochs * order.steps_per_epoch) if each is not None
+        ]
+        loader = Loader(Pieces(dataset, order, collate_fn), self.device, num_workers)
+        feed = Feed(order, loader, self._vitals, total_steps=min(limits, default=None))
+        feed.micro_batch_size, feed.group_size = micro_batch_size, group_size
+        backward = Backward(self._team, self._tracked, feed, self._vitals)
+        return self._iterate(self._prepare(feed, backward), feed, backward)
+
+    def _prepare(self, feed: Feed | None, backward: Backward | None) -> Gate:
+        if self._gate:
+            raise Misuse(
+                "A job has one loop: job.steps() or job.restore() was called before. Pass epochs= to job.steps(), "
+                "and switch between phases by step.number."
+            )
+        codec.encode(self._tracked.state_dict())  # refuses now what could not be saved later
+        self._team.state = self._replica = Replica(self._link, self._tracked, self._vitals, feed)
+        self._replica.may_rehearse = self._team.mode is Mode.IN_PLACE and self._link.supervised
+        self._gate = Gate(self._team, self._replica, self._vitals, feed, backward)
+        self._gate.stop_wanted = self._stop_wanted
+        return self._gate
+
+    def _enter(self, total_steps: int | None) -> None:
+        """Asks for a seat, and returns with the job's state."""
+        team = self._team
+        self._link.stand(stage=Stage.READY, total_steps=total_steps)
+        if team.mode is Mode.IN_PLACE:
+            team.regroup(between_steps=True)
+        else:
+            try:
+                with team.waiting():
+                    team.settle(team.current, between_steps=True)
+            except Interrupted as error:
+                team.give_up(team.current, error)
+        self._in_loop = True
+
+    def _exit(self, stage: Stage) -> None:
+        self._in_loop = False
+        self._link.stand(stage=stage)
+        self._team.disband()
+
+    def _iterate(self, gate: Gate, feed: Feed, backward: Backward) -> Iterator[Step]:
+        def check_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:
+            if not backward.computing:
+                misuse.check_optimizer(optimizer, self._tracked)
+
+        assert self._replica is not None
+        stage, hook = Stage.LEFT, register_optimizer_step_pre_hook(check_optimizer)
+        try:
+            self._enter(feed.total_steps)
+            while gate.open():
+                step = Step(self._replica.step + 1, feed.order, backward)
+                backward.calls.clear()
+                feed.forget()
+                reseed("body", feed.order.seed, step.number, 0, device=self.device)
+                yield step
+                step._backward = None
+                gate.step_done()
+            stage = Stage.RELEASED
+            reseed("after the loop", feed.order.seed, device=self.device)
+        finally:
+            hook.remove()
+            self._exit(stage)
+            backward.close()
+            feed.loader.close()
+
+    def evaluate(
+        self, dataset: Any, fn: Callable[[Any], Any], batch_size: int = 256, collate_fn: Any = None
+    ) -> Any:
+        """The mean of `fn` over `dataset`. `fn` returns its batch's mean: a number or a dict of them.
+
+        It runs without gradients and with tracked modules in evaluation mode. Inside the loop every rank
+        must call it, and they share the work; before or after the loop each caller does all of it.
+        """
+        evaluation = evaluate.Evaluation(dataset, fn, batch_size, collate_fn, self.device)
+        in_lockstep = self._team.mode is Mode.RESTART
+
+        def attempt(group: Group) -> Ballot:
+            def each_batch() -> None:
+                self._vitals.worked()
+                group.check()
+
+            warm = [rank for rank in range(group.size) if rank not in group.cold]
+            turn = warm.index(group.rank) if group.rank in warm else None
+            return evaluation.share(turn, len(warm), in_lockstep=in_lockstep, each_batch=each_batch)
+
+        with evaluate.evaluating(self._tracked.modules()):
+            if not self._in_loop:
+                return evaluate.means(
+                    evaluation.share(0, 1, in_lockstep=False, each_batch=self._vitals.worked)
+                )
+            tally = self._team.agree(evaluation.what, attempt)
+        assert self._replica is not None
+        reseed("evaluated", self._replica.step, device=self.device)
+        return evaluate.means(tally)
+
+    def stop(self) -> None:
+        """Ends the loop on all ranks after the present step. A job that is resumed stays stopped."""
+        self._stop_wanted = True
+        if self._gate:
+            self._gate.stop_wanted = True
+
+    @contextlib.contextmanager
+    def busy(self, seconds: float) -> Iterator[None]:
+        """Excuses up to `seconds` of other work, which would otherwise look like a hang."""
+        with self._vitals.busy(seconds):
+            yield
+
+    def restore(self) -> int:
+        """For a script that keeps its own loop: restores the tracked state, and returns the steps done."""
+        if self._team.mode is Mode.IN_PLACE:
+            raise Misuse("job.restore() needs seawall.join(in_place=False). Otherwise use job.steps().")
+        gate = self._prepare(None, None)
+        self._enter(None)
+        self._pass(gate)
+        assert self._replica is not None
+        return self._replica.step
+
+    def step_done(self) -> bool:
+        """Call it on every rank after each optimizer step. Returns False once the job has been stopped.
+
+        The state may be saved here, and the process ends here if the roster changes.
+        """
+        if self._gate is None or self._team.mode is Mode.IN_PLACE:
+            raise Misuse("job.step_done() belongs after job.restore(), with seawall.join(in_place=False).")
+        if self._in_loop:
+            self._gate.step_done()
+            self._pass(self._gate)
+        return self._in_loop
+
+    def finish(self) -> None:
+        """Call it on every rank after a loop of the script's own, to write the final checkpoint."""
+        if self._gate and self._in_loop:
+            self._gate.end_wanted = True
+            self._pass(self._gate)
+
+    def _pass(self, gate: Gate) -> None:
+        if not gate.open():
+            self._exit(Stage.RELEASED)

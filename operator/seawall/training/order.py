@@ -1,0 +1,111 @@
+"""Which samples a step trains on and which rank takes which. Pure, and part of the checkpoint format."""
+
+import hashlib
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+_ROUNDS = 6
+_MASK = (1 << 64) - 1
+
+
+def derive(*parts: object) -> int:
+    """A 64-bit number that depends on all of `parts`."""
+    text = "/".join(map(str, parts)).encode()
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
+
+
+@lru_cache(maxsize=4)
+def _round_keys(seed: int, epoch: int) -> tuple[int, ...]:
+    return tuple(derive("shuffle", seed, epoch, number) for number in range(_ROUNDS))
+
+
+def shuffled(positions: range, length: int, seed: int, epoch: int) -> list[int]:
+    """Where a keyed permutation of range(length) sends `positions`, in constant memory.
+
+    A Feistel network permutes the next power of two; a value beyond `length` goes through it again.
+    """
+    bits = max(2, (length - 1).bit_length())
+    widths = itertools.cycle([(bits // 2, bits - bits // 2), (bits - bits // 2, bits // 2)])
+    rounds = [
+        (key, high, low, (1 << low) - 1)
+        for key, (high, low) in zip(_round_keys(seed, epoch), widths, strict=False)
+    ]
+    indices = []
+    for value in positions:
+        while True:
+            for key, high, low, low_mask in rounds:
+                right = value & low_mask
+                mixed = (right + key) * 0x9E3779B97F4A7C15 & _MASK
+                mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 & _MASK
+                value = right << high | (value >> low) ^ mixed >> 64 - high
+            if value < length:
+                break
+        indices.append(value)
+    return indices
+
+
+@dataclass(frozen=True)
+class Order:
+    """The global batches of a dataset. Steps count from 1 and epochs from 0."""
+
+    length: int
+    batch_size: int
+    shuffle: bool = True
+    seed: int = 0
+    drop_last: bool = False
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.length // self.batch_size if self.drop_last else -(-self.length // self.batch_size)
+
+    def epoch(self, step: int) -> int:
+        return (step - 1) // self.steps_per_epoch
+
+    def ends_epoch(self, step: int) -> bool:
+        return step % self.steps_per_epoch == 0
+
+    def _start(self, step: int) -> int:
+        return (step - 1) % self.steps_per_epoch * self.batch_size
+
+    def size(self, step: int) -> int:
+        return min(self.batch_size, self.length - self._start(step))
+
+    def indices(self, step: int, part: range) -> list[int]:
+        """The dataset's indices at the offsets `part` of the step's batch."""
+        positions = range(self._start(step) + part.start, self._start(step) + part.stop)
+        return (
+            shuffled(positions, self.length, self.seed, self.epoch(step)) if self.shuffle else list(positions)
+        )
+
+
+@dataclass(frozen=True)
+class Split:
+    """How a batch is divided. `weights` has one number per rank."""
+
+    weights: tuple[int, ...]
+    micro_batch_size: int | None = None
+    group_size: int | None = None
+
+    def share(self, size: int, rank: int) -> range:
+        """Offsets into a batch of `size`. Rounding favours low ranks, so the leader always has work."""
+        unit = self.group_size or 1
+        units, total, before = -(-size // unit), sum(self.weights), sum(self.weights[:rank])
+        start, stop = (-(-units * edge // total) for edge in (before, before + self.weights[rank]))
+        return range(min(start * unit, size), min(stop * unit, size))
+
+    def pieces(self, size: int, rank: int) -> list[range]:
+        """The rank's share, cut into one piece per call of the loss function."""
+        share = self.share(size, rank)
+        if self.group_size:
+            edges: Sequence[int] = [*share[:: self.group_size], share.stop]
+        elif share:
+            count = -(-len(share) // (self.micro_batch_size or len(share)))
+            edges = [share.start + len(share) * index // count for index in range(count + 1)]
+        else:
+            edges = []
+        return [range(start, stop) for start, stop in itertools.pairwise(edges)]
+
+    def most_pieces(self, size: int) -> int:
+        return max(len(self.pieces(size, rank)) for rank in range(len(self.weights)))

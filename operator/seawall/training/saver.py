@@ -1,0 +1,171 @@
+"""When the state needs saving, and who writes which share of it."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from seawall.protocol.control import Remark
+from seawall.protocol.snapshots import Peer
+from seawall.protocol.terms import Mode
+from seawall.reliability.intervals import FIRST_SAVE_SECONDS
+from seawall.training import failpoints
+from seawall.training.ballots import Ballot
+from seawall.training.group import Colleague, Group
+from seawall.training.replica import Replica
+from seawall.training.team import Team
+
+MOST_WRITERS = 64  # of replicated state; more would only add files
+
+
+@dataclass(frozen=True)
+class Save:
+    durable: bool = False
+    urgent: bool = False  # it is the job's last word, so an older upload gives way to it
+    final: bool = False
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    roster: int
+    mark: tuple[int, bool]  # the step, and whether the loop was stopped
+    pods: frozenset[str]  # its writers
+
+
+class Saver:
+    """All ranks keep the books, so that any can take over; but only the leader's count."""
+
+    def __init__(self, team: Team, replica: Replica) -> None:
+        self._team, self._link, self._replica = team, team.link, replica
+        self._settings = team.link.introduction.settings.checkpoint
+        self._attempt: _Attempt | None = None
+        self._commit_before: object = None
+        self._uploaded_at = self._snapshot_at = time.monotonic()
+        self._saved_for_notice = False
+        self._warned = False
+
+    @property
+    def has_store(self) -> bool:
+        return self._settings is not None
+
+    @property
+    def _mark(self) -> tuple[int, bool]:
+        return self._replica.step, self._replica.stopped
+
+    @property
+    def committed(self) -> bool:
+        """Whether the latest durable save is in the store."""
+        attempt, commit = self._attempt, self._link.situation.saves.commit
+        if attempt is None:
+            return True
+        if commit is None or commit == self._commit_before:
+            return False
+        return (commit.roster, commit.step) >= (attempt.roster, attempt.mark[0])
+
+    def fill(self, ballot: Ballot, group: Group) -> None:
+        situation = self._link.situation
+        ballot.flag("uploading", situation.saves.uploading)
+        ballot.flag("mirroring", situation.saves.mirroring)
+        ballot.flag("save now", situation.noticed and not self._saved_for_notice)
+        if group.rank or not self._link.supervised:
+            return
+        now, interval = time.monotonic(), situation.orders.tuning.interval_seconds or FIRST_SAVE_SECONDS
+        doubtful = self._is_doubtful(group)
+        saved = self._attempt.mark if self._attempt else self._replica.stored
+        ballot.flag("save now", doubtful)
+        ballot.flag("doubtful", doubtful)
+        ballot.bid("saved", list(saved or (0, False)))
+        ballot.flag("upload due", self._seconds_unsaved(now) >= interval)
+        between = self._settings.snapshot_interval_seconds if self._settings else None
+        if between is None and self._team.mode is Mode.RESTART and not self._settings:
+            between = interval
+        ballot.flag("snapshot due", between is not None and now - self._snapshot_at >= between)
+
+    def _seconds_unsaved(self, now: float) -> float:
+        """Before its first save a process goes by the job's, or one that restarts often would never save."""
+        commit = self._link.situation.saves.commit
+        return time.time() - commit.committed_at if commit and not self._attempt else now - self._uploaded_at
+
+    def _is_doubtful(self, group: Group) -> bool:
+        """Whether a share of the latest save may have been lost with its writer."""
+        attempt = self._attempt
+        if attempt is None or attempt.roster == group.number or self.committed:
+            return False
+        return attempt.roster < group.roster.interrupts_below or not attempt.pods <= {
+            c.pod for c in group.colleagues
+        }
+
+    def decide(self, tally: Ballot, *, halting: bool, finished: bool, restarting: bool) -> Save | None:
+        """The same on all ranks, since it reads only the tally and replicated state."""
+        if not self._link.supervised or self._replica.step == 0:
+            return None
+        self._saved_for_notice |= tally.any("save now") and self._link.situation.noticed
+        unsaved = tally.any("doubtful") or tally.highest("saved") != list(self._mark)
+        periodic = tally.any("upload due") and not tally.any("uploading") and not tally.any("mirroring")
+        if (
+            self.has_store
+            and unsaved
+            and (halting or finished or restarting or periodic or tally.any("save now"))
+        ):
+            return Save(durable=True, urgent=halting or finished, final=finished)
+        periodic = tally.any("snapshot due") and not tally.any("mirroring")
+        if restarting or periodic or (finished and not self.has_store):
+            return Save(final=finished)
+        return None
+
+    def save(self, save: Save, check: Ballot, sequence: int) -> None:
+        """`check` is the tally that found the replicas equal, and says who is leaving."""
+        group, replica, now = self._team.current, self._replica, time.monotonic()
+        leaving = set(check.told("leaving"))
+        staying = [rank for rank in range(group.size) if rank not in leaving]
+        writers = list(range(group.size)) if replica.sharded else _spread(staying or range(group.size))
+        self._snapshot_at = now
+        if save.durable:
+            self._uploaded_at, self._commit_before = now, self._link.situation.saves.commit
+            self._attempt = _Attempt(
+                check.roster, self._mark, frozenset(group.colleagues[r].pod for r in writers)
+            )
+        if check.roster != group.number:
+            return  # the shares were for a roster that is gone; the save is doubtful, and so is made again
+        share, shares = writers.index(group.rank) if group.rank in writers else None, len(writers)
+        restarts = self._team.mode is Mode.RESTART
+        if save.final and not save.durable and not restarts:
+            # With no store, each worker keeps all of it, to take over if the leader is lost after the loop.
+            first = next(r for r, each in enumerate(group.colleagues) if each == group.colleagues[group.rank])
+            share, shares = 0 if group.rank == first else None, 1
+        failpoints.reach("before a save")
+        replica.checkpoints.save(
+            roster=group.number,
+            sequence=sequence,
+            position=replica.position,
+            share=share,
+            shares=shares,
+            durable=save.durable,
+            urgent=save.urgent,
+            mirror=mirror_for(group.rank, group.colleagues, staying) if restarts else None,
+        )
+        failpoints.reach("after a save")
+
+    def refuse(self) -> None:
+        """Weights that are not finite must never push out the last good checkpoint."""
+        self._uploaded_at = self._snapshot_at = time.monotonic()
+        self._attempt = None
+        if self._team.rank == 0 and not self._warned:
+            message = (
+                f"The weights of step {self._replica.step} are not finite. The last good checkpoint stands."
+            )
+            self._link.send(Remark("SaveSkipped", message, warning=True))
+        self._warned = True
+
+
+def _spread(ranks: Sequence[int]) -> list[int]:
+    return list(ranks[:: -(-len(ranks) // MOST_WRITERS)])
+
+
+def mirror_for(rank: int, colleagues: list[Colleague], staying: list[int]) -> Peer | None:
+    """The next worker that stays, on another node if there is one."""
+    me = colleagues[rank]
+    others = [colleagues[each] for each in sorted(staying, key=lambda each: (each - rank) % len(colleagues))]
+    elsewhere = [each for each in others if each.node != me.node] or [
+        each for each in others if each.pod != me.pod
+    ]
+    return elsewhere[0].vault if elsewhere else None

@@ -1,0 +1,252 @@
+"""The step protocol: every shared action ends in a vote, and a regroup settles who has passed which.
+
+A rank's *position* is the number of votes that it has passed. Since a vote passes only when all have
+entered it, members differ by one at most, and one that is behind has all it needs but the tally.
+"""
+
+import contextlib
+import json
+import time
+from collections.abc import Callable, Iterator
+from typing import NoReturn, Protocol
+
+import torch
+
+from seawall.protocol.control import Roster, Stage
+from seawall.protocol.local import Situation
+from seawall.protocol.snapshots import Peer
+from seawall.protocol.terms import Mode
+from seawall.training import failpoints
+from seawall.training.ballots import Ballot
+from seawall.training.collectives import Collectives
+from seawall.training.errors import Interrupted
+from seawall.training.group import Colleague, Group
+from seawall.training.link import Link
+
+BETWEEN_STEPS = "the end of a step"
+
+
+class State(Protocol):
+    """How the job's state comes to a member. All members call these together."""
+
+    def seed(self, group: Group) -> bool:
+        """Nobody holds the state. Returns whether this rank now does."""
+
+    def share(self, group: Group, holders: list[int]) -> None:
+        """Brings it to the other ranks."""
+
+
+class Team:
+    def __init__(self, link: Link, mode: Mode, backend: type[Collectives], device: torch.device) -> None:
+        self.link, self.mode, self.device, self._backend = link, mode, device, backend
+        self.state: State | None = None
+        self.group: Group | None = None
+        self.rank, self.size = _provisional_place(link)
+        self.holds = False
+        self._tried = 0  # the latest roster that this rank has tried to form
+        self._settled = 0
+        self._valid_in: set[int] = set()  # rosters since then in which its state was found to be the job's
+        self.position = 0
+        self._entered = False  # it has voted at its position, and has not seen the tally
+        self._last = Ballot()
+        self._relayed: Ballot | None = None
+        link.listeners.append(self._on_situation)
+
+    def _on_situation(self, situation: Situation) -> None:
+        group, roster = self.group, situation.orders.roster
+        if group and roster and (group.number < roster.interrupts_below or self._told_to_discard):
+            group.interrupt()
+
+    @property
+    def _told_to_discard(self) -> bool:
+        return self.holds and self.link.id in self.link.situation.orders.discard
+
+    @property
+    def current(self) -> Group:
+        assert self.group is not None
+        return self.group
+
+    def agree(self, what: str, attempt: Callable[[Group], Ballot]) -> Ballot:
+        """Runs `attempt`, in as many groups as it takes, until the vote after it has passed.
+
+        `what` names the action in errors and must be the same on all ranks. When this returns, the last
+        call of `attempt` on this rank is the one that the tally counts.
+        """
+        while True:
+            group = self.current
+            try:
+                group.check()
+                group.topic, self._entered = f"{self.position} {what}", False
+                ballot = attempt(group)
+                failpoints.reach(f"before the vote on {what}")
+                self._entered = True
+                tally = group.vote(group.topic, ballot)
+            except Interrupted as error:
+                self.give_up(group, error)
+            else:
+                self._pass(tally)
+                failpoints.reach(f"after the vote on {what}")
+                return tally
+            self.regroup(between_steps=what == BETWEEN_STEPS)
+            if self._relayed is not None:
+                tally, self._relayed = self._relayed, None
+                failpoints.reach("relayed")
+                return tally
+
+    def _pass(self, tally: Ballot) -> None:
+        self.position, self._entered, self._last = self.position + 1, False, tally
+
+    def give_up(self, group: Group, error: Interrupted) -> None:
+        """Asks for a new roster, since the collective may have failed though nobody died."""
+        self.link.stand(broken=group.number, error=str(error)[:500])
+        if self.mode is not Mode.IN_PLACE or not self.link.supervised:
+            self.abandon(str(error))
+
+    def abandon(self, why: str) -> NoReturn:
+        """For a process that cannot regroup. Its agent ends it once the coordinator has found the cause."""
+        self.disband()
+        if self.link.supervised:
+            with self.waiting():
+                self.link.wait(lambda: self.link.situation.noticed or self.link.roster.number > self._tried)
+        self.link.leave(why)
+
+    def disband(self) -> None:
+        group, self.group = self.group, None
+        if group and not group.close():
+            self.link.leave("the process group's abort hangs")
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Tells hang detection that this rank only waits for others."""
+        pulse = self.link.pulse
+        before, pulse.waiting = pulse.waiting, True
+        try:
+            yield
+        finally:
+            pulse.waiting = before
+
+    def wait(self, condition: Callable[[], object]) -> None:
+        """Waits on the coordinator. A rank on notice gives up while there is still time to finish its uploads."""
+        link = self.link
+        with self.waiting():
+            link.wait(lambda: condition() or link.noticed_at)
+            if not condition() and not link.wait(condition, self.patience_seconds() if self.holds else 0):
+                link.leave("its notice has run out")
+
+    def patience_seconds(self) -> float:
+        """How much longer this rank may stay, if it has a notice."""
+        link = self.link
+        stay_seconds = link.introduction.settings.grace_seconds * 0.8
+        return stay_seconds - (time.monotonic() - (link.noticed_at or time.monotonic()))
+
+    def discard(self, *, stage: Stage = Stage.READY) -> None:
+        self.holds, self._entered, self._relayed = False, False, None
+        self.link.stand(holds=False, leader=False, stage=stage)
+
+    def regroup(self, *, between_steps: bool) -> None:
+        """Returns as a member of a newer roster, holding the state."""
+        while True:
+            self.disband()
+            group = self.take_seat(between_steps=between_steps)
+            try:
+                with self.waiting():
+                    group.connect()
+                    self.settle(group, between_steps=between_steps and self._relayed is None)
+                return
+            except Interrupted as error:
+                self.give_up(group, error)
+
+    def take_seat(self, *, between_steps: bool) -> Group:
+        link = self.link
+
+        def offer() -> tuple[Roster, int] | None:
+            roster, rank = (situation := link.situation).orders.roster, situation.rank
+            return (roster, rank) if roster and rank is not None and roster.number > self._tried else None
+
+        while True:
+            self.wait(lambda: offer() or self._told_to_discard)
+            if self._told_to_discard:
+                self._lose_state(between_steps=between_steps)
+            elif seat := offer():
+                self.group = Group(link, *seat, self._backend, self.device)
+                self._tried = self.group.number
+                self._on_situation(link.situation)
+                return self.group
+
+    def _lose_state(self, *, between_steps: bool) -> None:
+        """The job went on without this rank. Its state may have the same step number and other bits."""
+        if not between_steps or self.link.situation.noticed:
+            self.link.leave("the job has gone on without it")  # the loop's body cannot be unwound
+        self.discard()
+
+    def settle(self, group: Group, *, between_steps: bool) -> None:
+        assert self.state is not None
+        failpoints.reach("connected")
+        roll = group.vote("0 the roll call", self._roll_ballot(group))
+        group.colleagues = [
+            Colleague(pod, node, Peer(*vault)) for pod, node, vault in roll.told("who").values()
+        ]
+        latest = roll.highest("settled")
+        if latest is None:
+            self.holds, self.position, self._settled = self.state.seed(group), 0, group.number
+        elif self.holds and latest not in self._valid_in:
+            self._lose_state(between_steps=between_steps)
+        if self.holds:
+            self._valid_in.add(group.number)
+            self.link.stand(holds=True)
+
+        failpoints.reach("before comparing positions")
+        positions = group.vote("0 the comparison of positions", self._position_ballot(group, between_steps))
+        holders = list(positions.told("holder"))
+        position, tally = positions.highest("position")
+        level = all(each == position for each in positions.told("holder").values())
+        if len(holders) < group.size and (positions.any("in a step") or not level):
+            # State moves only between steps. The holders finish theirs in a roster of their own.
+            self.link.stand(crowded=group.number)
+            self.wait(lambda: group.interrupted)
+            group.check()
+        if self.holds:
+            self._catch_up(position, tally)
+            self._settled, self._valid_in = group.number, {group.number}
+
+        failpoints.reach("before forming the process group")
+        group.everyone = group.form("all", range(group.size)) if group.size > 1 else None
+        if len(holders) < group.size:
+            self.state.share(group, holders)
+            self.holds, self.position, self._entered = True, position, False
+            self._settled, self._valid_in = group.number, {group.number}
+        self.rank, self.size = group.rank, group.size
+        self.link.pulse.roster, self.link.pulse.worked_at = group.number, time.monotonic()
+        self.link.stand(holds=True, settled=group.number, leader=group.rank == 0)
+
+    def _roll_ballot(self, group: Group) -> Ballot:
+        ballot, me = Ballot(), self.link.introduction
+        ballot.tell("who", group.rank, [me.pod, me.node, [me.peer.host, me.peer.port, me.peer.token]])
+        if self.holds:
+            ballot.bid("settled", self._settled)
+        return ballot
+
+    def _position_ballot(self, group: Group, between_steps: bool) -> Ballot:
+        ballot = Ballot()
+        if self.holds:
+            ballot.tell("holder", group.rank, self.position)
+            ballot.bid("position", [self.position, self._last.dumps()])
+            ballot.flag("in a step", not between_steps)
+        return ballot
+
+    def _catch_up(self, position: int, tally: str) -> None:
+        if self.position == position:
+            return
+        if self.position != position - 1 or not self._entered:
+            self.link.leave("it is behind by a vote that it never entered")
+        self._relayed = Ballot(json.loads(tally))
+        self._pass(self._relayed)
+
+
+def _provisional_place(link: Link) -> tuple[int, int]:
+    """Rank and world size before the first seat. Only one process of a job that is starting has rank 0."""
+    me, situation = link.introduction, link.situation
+    if not link.supervised:
+        return situation.rank or 0, link.roster.world_size
+    workers = max(situation.orders.max_workers, situation.orders.index + 1)
+    return situation.orders.index * me.local_world_size + me.local_rank, workers * me.local_world_size

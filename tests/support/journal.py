@@ -1,0 +1,85 @@
+"""How a test and the training processes that it starts talk: through files in one directory.
+
+Processes append what they do to the journal. A test arms *traps*, each of which springs once, in whichever
+process first reaches its point.
+"""
+
+import json
+import os
+import time
+from pathlib import Path
+
+DIRECTORY = "TEST_JOURNAL"
+
+
+class Journal:
+    def __init__(self, directory=None):
+        self.directory = Path(directory or os.environ[DIRECTORY])
+        (self.directory / "traps").mkdir(parents=True, exist_ok=True)
+        self._file = self.directory / "journal.jsonl"
+        self._file.touch()
+        self._entries, self._read = [], 0
+
+    def write(self, kind, **fields):
+        me = {
+            "pid": os.getpid(),
+            "pod": os.environ.get("SEAWALL_POD_NAME"),
+            "node": os.environ.get("SEAWALL_NODE_NAME"),
+        }
+        with self._file.open("a") as file:
+            file.write(json.dumps({"kind": kind, "time": time.time(), **me, **fields}) + "\n")
+
+    def entries(self, kind, **wanted):
+        with self._file.open("rb") as file:
+            file.seek(self._read)
+            whole, newline, _ = file.read().rpartition(b"\n")
+        self._read += len(whole + newline)
+        self._entries += map(json.loads, whole.splitlines())
+        return [each for each in self._entries if each["kind"] == kind and wanted.items() <= each.items()]
+
+    def last_step(self):
+        return next((each["step"] for each in reversed(self.entries("step"))), 0)
+
+    def arm(self, action, at, **where):
+        """`where` may name the `step`, `rank`, `pod` or `node`. With `always=True` it springs every time."""
+        name = self.directory / "traps" / f"{time.time_ns()}"
+        name.with_suffix(".new").write_text(json.dumps({"action": action, "at": at, **where}))
+        name.with_suffix(".new").rename(name.with_suffix(".armed"))
+        return name.with_suffix(".armed")
+
+    def spring(self, at, **here):
+        """The traps that this process has just walked into."""
+        here |= {
+            "at": at,
+            "pod": os.environ.get("SEAWALL_POD_NAME"),
+            "node": os.environ.get("SEAWALL_NODE_NAME"),
+        }
+        for path in sorted((self.directory / "traps").glob("*.armed")):
+            try:
+                trap = json.loads(path.read_text())
+                if any(trap.get(key, value) != value for key, value in here.items()):
+                    continue
+                if not trap.get("always"):
+                    path.unlink()
+            except FileNotFoundError:
+                continue
+            if not trap.get("quiet"):
+                self.write(
+                    "trap", action=trap["action"], **{key: here[key] for key in ("at", "step", "rank")}
+                )
+            yield trap
+
+    def set(self, flag):
+        (self.directory / flag).touch()
+
+    def is_set(self, flag):
+        return (self.directory / flag).exists()
+
+
+def until(condition, what, seconds=90):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what() if callable(what) else what}"
+        time.sleep(0.02)
+    return value

@@ -1,0 +1,55 @@
+"""The float64 problem that the tests train, and its answer from a plain loop that uses no Seawall code.
+
+The dataset's size is not a multiple of the batch, nor the batch of any worker count that the tests use.
+"""
+
+import functools
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+SAMPLES, BATCH = 203, 31
+TOLERANCE = 1e-9
+
+
+def dataset():
+    generator = torch.Generator().manual_seed(1)
+    x = torch.randn(SAMPLES, 12, dtype=torch.float64, generator=generator)
+    noise = torch.randn(SAMPLES, 3, dtype=torch.float64, generator=generator)
+    return TensorDataset(x, (x[:, :3] * x[:, 3:6] + noise).argmax(1))
+
+
+def network(*extra):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(12, 24), *extra, nn.Tanh(), nn.Linear(24, 3)).double()
+
+
+def optimizer_and_schedule(model):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
+    return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min((n + 1) / 20, 50 / (n + 31)))
+
+
+def loss_of(model, batch):
+    x, y = batch
+    return nn.functional.cross_entropy(model(x), y)
+
+
+@functools.cache
+def reference(steps):
+    """The weights after `steps` steps."""
+    model = network()
+    optimizer, schedule = optimizer_and_schedule(model)
+    batches = list(DataLoader(dataset(), BATCH))
+    for step in range(steps):
+        optimizer.zero_grad()
+        loss_of(model, batches[step % len(batches)]).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+    return model.state_dict()
+
+
+def distance(weights, others):
+    assert weights.keys() == others.keys()
+    return max(float((weights[key].cpu() - others[key].cpu()).abs().max()) for key in weights)

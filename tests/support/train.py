@@ -1,0 +1,94 @@
+"""The script that most tests run: `python -m tests.support.train OPTIONS_AS_JSON`.
+
+It trains until `steps`, or until the test sets the flag "stop". It notes every step in the journal.
+"""
+
+import json
+import sys
+import time
+
+import torch
+from torch import nn
+
+import seawall
+from tests.support import model as problem
+from tests.support.traps import Traps
+
+options = json.loads(sys.argv[1])
+wrapper = options.get("wrapper")
+job = seawall.join(in_place=options.get("in_place", wrapper is None))
+noisy = [nn.BatchNorm1d(24), nn.Dropout(0.3)] if options.get("noisy") else []
+model = plain = problem.network(*noisy).to(job.device)
+if wrapper == "fsdp":
+    from torch.distributed.fsdp import fully_shard
+
+    for part in (model[0], model[-1], model):
+        fully_shard(part)
+elif wrapper == "ddp":
+    model = nn.parallel.DistributedDataParallel(model)
+if options.get("compile"):
+    model = torch.compile(model, backend=options["compile"])
+optimizer, schedule = problem.optimizer_and_schedule(model)
+job.track(model=model, optimizer=optimizer, schedule=schedule)
+traps = Traps(job, model)
+journal = traps.journal
+journal.write("start", rank=job.rank)
+
+
+class Samples(torch.utils.data.Dataset):
+    data = problem.dataset()
+
+    def __len__(self):
+        return options.get("samples", len(self.data))
+
+    def __getitem__(self, index):
+        if options.get("trap_samples"):
+            traps.reach("sample")
+        return (*self.data[index], index)
+
+
+def loss_fn(batch):
+    traps.reach("loss", samples=len(batch[0]))
+    if options.get("note_samples"):
+        journal.write("samples", step=traps.step, indices=batch[2].tolist())
+    loss = problem.loss_of(model, batch[:2])
+    if options.get("compile"):
+        journal.write(
+            "graphs", count=torch._dynamo.utils.counters["stats"]["unique_graphs"], seated=job._team.holds
+        )
+    if options.get("trap_gradients"):
+        loss.register_hook(lambda _: traps.reach("gradient", samples=len(batch[0])))
+    poison, traps.poisoned = traps.poisoned, False
+    return loss * (float("nan") if poison is True else poison or 1)
+
+
+traps.reach("loaded")
+settings = {"shuffle": False, "batch_size": problem.BATCH, **options.get("loop", {})}
+for step in job.steps(Samples(), max_steps=options.get("steps"), **settings):
+    traps.step = step.number
+    traps.reach("body")
+    loss = step.backward(loss_fn)
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    rate = schedule.get_last_lr()[0]
+    optimizer.step()
+    schedule.step()
+    job.state["steps"] = job.state.get("steps", 0) + 1
+    if step.number % options.get("evaluate_every", 1 << 60) == 0:
+
+        def measure(batch):
+            traps.reach("evaluation")
+            return problem.loss_of(model, batch)
+
+        journal.write("evaluation", step=step.number, loss=job.evaluate(Samples.data, measure, batch_size=16))
+    journal.write("step", step=step.number, rank=job.rank, size=job.world_size, loss=loss, rate=rate)
+    traps.reach("stepped")
+    if journal.is_set("stop"):
+        job.stop()
+    time.sleep(options.get("pause", 0))
+
+traps.reach("after the loop")
+weights = {key: each.full_tensor() if wrapper == "fsdp" else each for key, each in plain.state_dict().items()}
+if job.is_leader:
+    for directory in (journal.directory, job.output_dir):
+        torch.save({"weights": weights, "steps": job.state["steps"]}, directory / "result.pt")
+journal.write("end", rank=job.rank)

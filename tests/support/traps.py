@@ -1,0 +1,86 @@
+"""What a trap does to the training process that springs it."""
+
+import os
+import signal
+import threading
+import time
+
+import torch
+
+from seawall.training import failpoints
+from seawall.training.errors import Interrupted
+from tests.support.journal import Journal
+
+
+class Traps:
+    """Springs traps at the library's failpoints, and wherever the script calls `reach`."""
+
+    def __init__(self, job, model):
+        self.journal, self.job, self.model, self.step = Journal(), job, model, 0
+        self.poisoned = False
+        failpoints.listeners.append(self.reach)
+
+    def reach(self, point, samples=0):
+        point = "backward vote" if "step.backward" in point and "after" not in point else point
+        point = "passed backward vote" if "step.backward" in point else point
+        for trap in self.journal.spring(point, step=self.step, rank=self.job.rank):
+            getattr(self, trap["action"])(trap | {"samples": samples})
+
+    def _agent(self):
+        return int((self.journal.directory / f"{os.environ['SEAWALL_POD_NAME']}.agent").read_text())
+
+    def die(self, _):
+        """With its pod, as if its machine had."""
+        os.kill(self._agent(), signal.SIGKILL)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def freeze(self, _):
+        os.kill(self._agent(), signal.SIGSTOP)
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    def notice(self, _):
+        os.kill(self._agent(), signal.SIGTERM)
+
+    def interrupt(self, _):
+        raise Interrupted("a trap broke the group")
+
+    def crash(self, trap):
+        raise RuntimeError(trap.get("text", "a trap was sprung"))
+
+    def abort(self, _):
+        os.abort()
+
+    def hang(self, _):
+        threading.Event().wait()
+
+    def wait(self, trap):
+        with self.job.busy(600):
+            while not self.journal.is_set(trap["flag"]):
+                time.sleep(0.01)
+
+    def delay(self, trap):
+        time.sleep(trap.get("seconds", 0) + trap.get("seconds_per_sample", 0) * trap["samples"])
+
+    def stop(self, _):
+        self.job.stop()
+
+    def allocate(self, trap):
+        """Holds on to memory, until the limit kills the container or it has `bytes` more."""
+        self.hoard = b"x" * trap["bytes"]
+        time.sleep(trap.get("seconds", 0))
+
+    def out_of_memory(self, trap):
+        """A real failed allocation, on micro-batches of `above` samples and more."""
+        if trap["samples"] > trap.get("above", -1):
+            torch.empty(1 << 50, dtype=torch.uint8, device=self.job.device)
+
+    def flip_bit(self, _):
+        next(self.model.parameters()).data.view(torch.int64).view(-1)[5] ^= 1 << 20
+
+    def poison(self, _):
+        """The next loss is not a number."""
+        self.poisoned = True
+
+    def skew(self, _):
+        """The next loss is wrong."""
+        self.poisoned = 1.5

@@ -1,0 +1,187 @@
+"""Workers come and go, and the model is the one that a plain loop trains."""
+
+from seawall.coordinator.report import Activity, Standing
+from seawall.protocol.terms import Action, Cause
+from tests.support.crew import script
+
+LOOP = script(pause=0.01)
+NO_RETRIES = {"max_restarts": 0, "backoff_limit": 0}
+
+
+def pids(job, size):
+    last = job.trains(size)["step"] - 1
+    return {each["pod"]: each["pid"] for each in job.journal.entries("step", step=last)}
+
+
+def assert_no_step_redone(job):
+    steps = [(each["pid"], each["step"]) for each in job.journal.entries("step")]
+    assert len(steps) == len(set(steps))
+    assert all(incident.lost_steps == 0 for incident in job.incidents.values())
+    assert not job.announced("StateLost")
+
+
+def test_an_undisturbed_job_matches_the_plain_loop(crew):
+    job = crew(script(steps=30), min_workers=4)
+    result = job.result()
+    assert result["steps"] == job.report.record.step == 30
+    job.assert_exact(result)
+    assert job.causes == []
+    assert len(job.journal.entries("end")) == 4
+
+
+def test_leader_lost(crew):
+    job = crew(LOOP, min_workers=2, **NO_RETRIES)
+    before = pids(job, 4)
+    job.wanted = 0
+    for size in (3, 2):
+        leader = job.active[0]
+        job.kill(leader)
+        after = pids(job, size)
+        assert leader not in after
+        assert after.items() <= before.items()
+    job.assert_exact(job.finish())
+    assert [(each.cause, each.action) for each in job.incidents.values()] == [
+        (Cause.NODE_LOST, Action.REGROUP)
+    ] * 2
+    assert_no_step_redone(job)
+
+
+def test_a_notice_costs_no_step_and_is_saved(crew):
+    job = crew(LOOP, min_workers=2, checkpoint={"interval_seconds": 3600}, **NO_RETRIES)
+    before = pids(job, 4)
+    leaver = job.active[1]
+    job.notice(leaver)
+    job.until(
+        lambda: job.pods[leaver].poll() == 0 and job.report.record.commit, "the leaver's exit and a save"
+    )
+    after = pids(job, 4)
+    assert len(after.items() & before.items()) == 3
+    job.assert_exact(job.finish())
+    assert job.causes == [Cause.PREEMPTED]
+    assert_no_step_redone(job)
+
+
+def test_a_notice_to_all_at_once_loses_no_step(crew):
+    job = crew(LOOP, min_workers=2, checkpoint={"interval_seconds": 3600}, **NO_RETRIES)
+    job.trains(4)
+    job.notice(*job.active)
+    job.until(lambda: job.announced("Resumed"), "the resume")
+    job.trains(4)
+    job.assert_exact(job.finish())
+    assert job.causes == [Cause.PREEMPTED] * 4
+    assert_no_step_redone(job)
+
+
+def test_the_last_holder_hands_over_to_its_replacement_when_there_is_no_store(crew):
+    job = crew(LOOP, max_workers=1, **NO_RETRIES)
+    first = job.trains(1)["pod"]
+    job.notice(first)
+    job.until(lambda: job.pods[first].poll() == 0, "the leaver's exit")
+    assert job.trains(1)["pod"] != first
+    job.assert_exact(job.finish())
+    assert_no_step_redone(job)
+
+
+def test_a_frozen_worker_that_thaws_changes_nothing_and_rejoins(crew):
+    job = crew(LOOP, min_workers=2, worker_timeout_seconds=2, **NO_RETRIES)
+    job.trains(4)
+    job.wanted, victim = 0, job.active[2]
+    job.freeze(victim)
+    job.trains(3)
+    assert job.workers(Standing.LOST) == [victim]
+    job.thaw(victim)
+    assert victim in pids(job, 4)
+    job.assert_exact(job.finish())
+    assert [(each.cause, each.node, each.lost_steps) for each in job.incidents.values()] == [
+        (Cause.NODE_LOST, victim, 0)
+    ]
+
+
+def test_below_min(crew):
+    job = crew(LOOP, min_workers=2, max_workers=2, checkpoint={"interval_seconds": 3600}, **NO_RETRIES)
+    before = pids(job, 2)
+    job.wanted, (survivor, leaver) = 0, job.active
+    job.notice(leaver)
+    job.until(lambda: job.report.activity is Activity.WAITING and job.report.record.commit, "a saved pause")
+    assert "Waiting for capacity: 1 of at least 2" in job.report.waiting_for
+    job.until(lambda: job.report.record.commit.step == job.journal.last_step(), "the last step to be saved")
+    job.wanted = 2
+    assert pids(job, 2)[survivor] == before[survivor]
+    job.assert_exact(job.finish())
+    assert not job.journal.entries("step", size=1)
+    assert not job.announced("Resumed")
+
+
+def test_losing_every_worker_resumes_from_the_store_at_another_size(crew):
+    job = crew(LOOP, min_workers=2, checkpoint={"interval_seconds": 0.5}, **NO_RETRIES)
+    job.trains(4)
+    job.until(lambda: job.report.record.commit, "a checkpoint")
+    job.wanted = 3
+    job.kill(*job.active)
+    job.until(lambda: job.announced("Resumed"), "the resume")
+    job.trains(3)
+    job.assert_exact(job.finish())
+    assert job.causes == [Cause.NODE_LOST] * 4
+    assert [each.action for each in job.incidents.values()].count(Action.RESUME) == 1
+
+
+def test_losing_every_worker_without_a_checkpoint_starts_over_and_says_so(crew):
+    job = crew(LOOP, min_workers=2, max_workers=2)
+    job.until(lambda: job.report and job.report.record.step >= 5, "some steps")
+    job.kill(*job.active)
+    job.until(lambda: job.announced("StateLost"), "the new start")
+    job.trains(2)
+    job.assert_exact(job.finish())
+    assert sum(each.lost_steps for each in job.incidents.values()) >= 5
+
+
+def test_a_spare_fills_a_loss_and_the_remainder_of_a_multiple_waits(crew):
+    job = crew(LOOP, min_workers=2, multiple_of=2)
+    job.wanted = 5
+    job.trains(4)
+    (spare,) = job.until(lambda: job.workers(Standing.SPARE), "a spare")
+    job.wanted = 0
+    job.kill(job.active[1])
+    job.until(lambda: job.journal.entries("step", pod=spare), "the spare's first step")
+    job.kill(job.active[0])
+    job.trains(2)
+    assert len(job.workers(Standing.SPARE)) == 1
+    job.assert_exact(job.finish())
+    # Only a step that was in flight is ever finished by three.
+    assert len({each["step"] for each in job.journal.entries("step", size=3)}) <= 2
+
+
+def test_one_process_of_a_pod_restarts_alone_from_its_neighbour(crew):
+    crew.journal.arm("crash", "loss", step=10, rank=0)
+    job = crew(LOOP, max_workers=1, pod={"processes": 3})
+    job.until(lambda: len(job.journal.entries("start")) == 4, "a restart")
+    job.trains(3)
+    job.assert_exact(job.finish())
+    assert [(each.cause, each.action) for each in job.incidents.values()] == [(Cause.CRASH, Action.RESTART)]
+    assert_no_step_redone(job)
+
+
+def test_training_and_saving_need_no_coordinator(crew):
+    job = crew(LOOP, min_workers=2, checkpoint={"interval_seconds": 0.3}, **NO_RETRIES)
+    before = pids(job, 4)
+    roster = job.report.record.roster
+    job.stop_coordinator()
+
+    def manifests():
+        return set((job.directory / "store").rglob("*manifest*"))
+
+    known = manifests()
+    job.until(lambda: len(manifests() - known) >= 2, "saves without a coordinator")
+    job.start_coordinator()
+    step = job.journal.last_step()
+    job.until(lambda: job.report.record.step > step, "the new coordinator to see progress")
+    assert (pids(job, 4), job.report.record.roster, job.causes) == (before, roster, [])
+
+    job.stop_coordinator()
+    job.kill(job.active[3])
+    job.start_coordinator()
+    job.until(lambda: job.causes, "the loss to be judged")
+    job.trains(4)
+    assert job.report.record.roster > 200_000
+    job.assert_exact(job.finish())
+    assert_no_step_redone(job)
