@@ -52,16 +52,19 @@ class Staffing:
         self.deleted = remaining
 
     async def apply(self, job: Job, decision: Decision, *, memory_limit_bytes: int | None) -> bool:
-        """Carries out a batch of the decision, and returns whether more can be done at once."""
-        self._note_rejections(job, decision)
+        """Carries out a share of the decision, and returns whether more can be done at once."""
+        # A pass looks at every pod, so its share grows with the job, or the total would be quadratic.
+        share = max(_BATCH, len(self._cache.pods_of(job.metadata.uid)) // 4)
+        removals, created = decision.remove[:share], 0
+        self._note_rejections(job, removals, complete=not decision.create)
         if not decision.create:
             self._refusal = None
-        count = min(decision.create, _BATCH) if time.monotonic() >= self.retry_at else 0
         try:
-            created = await self._create(job, count, decision, memory_limit_bytes) if count else 0
+            while (left := min(decision.create, share) - created) and time.monotonic() >= self.retry_at:
+                created += await self._create(job, min(left, _BATCH), decision, memory_limit_bytes)
         finally:
-            await self.remove(decision.remove[:_BATCH])
-        return len(decision.remove) > _BATCH or 0 < created == count < decision.create
+            await self.remove(removals)
+        return len(decision.remove) > share or created == share < decision.create
 
     async def remove(self, removals: Sequence[Removal], *, if_unchanged: bool = False) -> None:
         async def delete(removal: Removal) -> None:
@@ -100,12 +103,12 @@ class Staffing:
             )
             self._stall = f"Pod {pod.name} has not started: {cause}"
 
-    def _note_rejections(self, job: Job, decision: Decision) -> None:
+    def _note_rejections(self, job: Job, removals: Sequence[Removal], *, complete: bool) -> None:
         """A node that turns pods away would otherwise be sent new ones in a tight loop."""
-        endings = [each.pod.ending for each in decision.remove[:_BATCH] if each.pod.ending]
+        endings = [each.pod.ending for each in removals if each.pod.ending]
         if rejected := [ending for ending in endings if ending.cause is None]:
             self._rejection = self._back_off(f"A pod {rejected[0].message}", self._rejection)
-        elif not decision.create and all(pod.started for pod in self._cache.pods_of(job.metadata.uid)):
+        elif complete and all(pod.started for pod in self._cache.pods_of(job.metadata.uid)):
             self._rejection, self._failures = None, 0
 
     def _back_off(self, message: str, previous: str | None) -> str:
