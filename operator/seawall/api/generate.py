@@ -7,14 +7,18 @@ from pathlib import Path
 
 import yaml
 
-from seawall.api import crd
+from seawall.api import crd, rbac
 
 # Path in the checkout -> "module:function" that returns the file's text. Renderers are named, not imported,
 # so that this package depends on none of the packages that they live in.
 FILES = {
+    "charts/seawall/files/crd.yaml": "seawall.api.generate:crd_yaml",
+    "charts/seawall/files/rbac.yaml": "seawall.api.generate:rbac_yaml",
     "crds/resilienttrainingjobs.seawall.dev.yaml": "seawall.api.generate:crd_yaml",
     "docs/resource.md": "seawall.api.reference:page",
 }
+
+_HEADER = "# Generated from operator/seawall/api by `make generate`. Do not edit.\n"
 
 
 def to_yaml(document: object) -> str:
@@ -23,9 +27,19 @@ def to_yaml(document: object) -> str:
 
 
 def crd_yaml() -> str:
-    return "# Generated from operator/seawall/api by `make generate`. Do not edit.\n" + to_yaml(
-        crd.definition()
-    )
+    return _HEADER + to_yaml(crd.definition())
+
+
+def rbac_yaml() -> str:
+    """The rules that the chart's roles are made from, by where they apply."""
+    rules = {
+        "jobs": rbac.JOB_RULES,
+        "cluster": rbac.CLUSTER_RULES,
+        "ownNamespace": rbac.OWN_NAMESPACE_RULES,
+        "view": rbac.VIEW_RULES,
+        "edit": rbac.EDIT_RULES,
+    }
+    return _HEADER + yaml.safe_dump(rules, sort_keys=False, default_flow_style=None)
 
 
 def render(path: str) -> str:

@@ -1,0 +1,701 @@
+# Generated from operator/seawall/api by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: resilienttrainingjobs.seawall.dev
+spec:
+  group: seawall.dev
+  scope: Namespaced
+  names:
+    kind: ResilientTrainingJob
+    listKind: ResilientTrainingJobList
+    plural: resilienttrainingjobs
+    singular: resilienttrainingjob
+    shortNames:
+    - rtj
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+      scale:
+        specReplicasPath: .spec.workers.max
+        statusReplicasPath: .status.workers.active
+        labelSelectorPath: .status.selector
+    additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+      priority: 0
+    - name: Workers
+      type: integer
+      jsonPath: .status.workers.active
+      priority: 0
+    - name: Max
+      type: integer
+      jsonPath: .spec.workers.max
+      priority: 0
+    - name: Step
+      type: integer
+      jsonPath: .status.step
+      priority: 0
+    - name: Checkpoint
+      type: integer
+      jsonPath: .status.checkpoint.step
+      priority: 0
+    - name: Goodput
+      type: number
+      jsonPath: .status.goodput
+      priority: 0
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+      priority: 0
+    - name: Message
+      type: string
+      jsonPath: .status.message
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        description: A PyTorch training job that survives the loss of its machines.
+        type: object
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: What to train, on how many workers, and how to recover.
+            type: object
+            properties:
+              workers:
+                description: How many pods train. It can change on a live job.
+                type: object
+                properties:
+                  min:
+                    description: The job starts with this many workers, and waits when it has fewer.
+                    type: integer
+                    default: 1
+                    maximum: 4096
+                    minimum: 1
+                  max:
+                    description: The job grows to this many workers when there is capacity. `kubectl scale` sets
+                      it.
+                    type: integer
+                    maximum: 4096
+                    minimum: 1
+                  spares:
+                    description: Further pods that load everything and wait, so that a loss is filled at the next
+                      step.
+                    type: integer
+                    default: 0
+                    maximum: 4096
+                    minimum: 0
+                  multipleOf:
+                    description: The number of workers that train is a multiple of this. The remainder wait as spares.
+                    type: integer
+                    default: 1
+                    maximum: 4096
+                    minimum: 1
+                required:
+                - max
+                x-kubernetes-validations:
+                - message: spec.workers.min must not be above spec.workers.max
+                  rule: self.min <= self.max
+                - message: spec.workers.multipleOf must have a multiple between spec.workers.min and spec.workers.max
+                  rule: self.min > self.max || self.multipleOf < 1 || self.max - self.max % self.multipleOf >= self.min
+              processesPerWorker:
+                description: 'Trainer processes in each pod. Default: what a `torchrun` command says, else the container''s
+                  GPU count, else 1.'
+                type: integer
+                maximum: 256
+                minimum: 1
+              backend:
+                description: The collective library. `Auto` is NCCL with GPUs, else Gloo.
+                type: string
+                enum:
+                - Auto
+                - NCCL
+                - Gloo
+                default: Auto
+              checkpoint:
+                description: Where and how often state is saved. Without it, a job that loses every worker starts
+                  over.
+                type: object
+                properties:
+                  uri:
+                    description: An `s3://`, `gs://`, `az://` or `file://` location. One live job at a time can
+                      use it.
+                    type: string
+                    maxLength: 1024
+                  secretName:
+                    description: A Secret in the job's namespace with the store's settings, such as `AWS_ACCESS_KEY_ID`.
+                    type: string
+                    maxLength: 253
+                    minLength: 1
+                  useCloudIdentity:
+                    description: Take credentials from the cloud's identity for the pod or its node.
+                    type: boolean
+                    default: false
+                  intervalSeconds:
+                    description: Time between checkpoints. Omit it for the optimum computed from save time and failure
+                      rate.
+                    type: number
+                    exclusiveMinimum: true
+                    maximum: 1000000000
+                    minimum: 0
+                  snapshotIntervalSeconds:
+                    description: Time between snapshots that stay in memory, for recovery between checkpoints.
+                    type: number
+                    exclusiveMinimum: true
+                    maximum: 1000000000
+                    minimum: 0
+                  keep:
+                    description: How many checkpoints are kept.
+                    type: integer
+                    default: 3
+                    minimum: 1
+                  resume:
+                    description: With `Required`, a job that finds no checkpoint fails instead of starting from
+                      step 0.
+                    type: string
+                    default: IfPresent
+                    enum:
+                    - IfPresent
+                    - Required
+                  acceptDataChange:
+                    description: Resume even if the dataset's length, the batch size or the seed differs from the
+                      checkpoint's.
+                    type: boolean
+                    default: false
+                  cacheHostPath:
+                    description: A directory on each node that caches checkpoints. It is a hostPath volume, which
+                      the `baseline` and `restricted` Pod Security levels forbid.
+                    type: string
+                    maxLength: 1024
+                    pattern: ^/
+                required:
+                - uri
+                x-kubernetes-validations:
+                - message: spec.checkpoint.uri must start with s3://, gs://, az:// or file://
+                  rule: self.uri.matches('^ *(?i:s3|gs|az|file)://')
+              recovery:
+                description: How failures are detected and retried. It can change on a live job.
+                type: object
+                properties:
+                  maxRestarts:
+                    description: Script crashes that are retried in the same pods. Then `runPolicy.backoffLimit`
+                      applies.
+                    type: integer
+                    default: 3
+                    minimum: 0
+                  workerTimeoutSeconds:
+                    description: Silence after which a worker counts as lost.
+                    type: number
+                    default: 5
+                    exclusiveMinimum: true
+                    maximum: 1000000000
+                    minimum: 0
+                  startupTimeoutSeconds:
+                    description: Time allowed from `seawall.join()` to the first finished step.
+                    type: number
+                    default: 1800
+                    exclusiveMinimum: true
+                    maximum: 1000000000
+                    minimum: 0
+                  hangTimeoutSeconds:
+                    description: Time allowed between steps after the first.
+                    type: number
+                    default: 300
+                    exclusiveMinimum: true
+                    maximum: 1000000000
+                    minimum: 0
+                  maxMemory:
+                    description: 'The ceiling, such as `64Gi`, up to which a pod''s memory grows after a host OOM.
+                      Omitted: no growth.'
+                    x-kubernetes-int-or-string: true
+                  checksumEverySteps:
+                    description: 'How often the replicas are compared, to catch silent corruption. 0: never.'
+                    type: integer
+                    default: 100
+                    minimum: 0
+                  auditEverySteps:
+                    description: 'How often a micro-batch is computed twice, to catch a device that computes wrongly.
+                      0: never.'
+                    type: integer
+                    default: 0
+                    minimum: 0
+                  cloudNotices:
+                    description: 'The cloud whose metadata service is polled for preemption notices. Omitted: none
+                      is contacted. A change reaches new pods only.'
+                    type: string
+                    enum:
+                    - AWS
+                    - GCP
+                    - Azure
+                  cloudNoticesUrl:
+                    description: The address to poll in place of the cloud's own, such as a proxy's.
+                    type: string
+                    maxLength: 1024
+                    pattern: ^https?://
+                x-kubernetes-validations:
+                - message: spec.recovery.maxMemory must be an amount of memory, such as 64Gi
+                  rule: '!has(self.maxMemory) || (type(self.maxMemory) == int ? self.maxMemory >= 0 : self.maxMemory.matches(''^[0-9]+([.][0-9]+)?([KMGTP]i|[kMGTP])?$''))'
+                - message: spec.recovery.cloudNoticesUrl needs spec.recovery.cloudNotices to name the cloud
+                  rule: '!has(self.cloudNoticesUrl) || has(self.cloudNotices)'
+                default: {}
+              nccl:
+                description: Settings of PyTorch's process group.
+                type: object
+                properties:
+                  collectiveTimeoutSeconds:
+                    description: Time allowed for one collective.
+                    type: integer
+                    default: 600
+                    maximum: 1000000000
+                    minimum: 1
+                  heartbeatTimeoutSeconds:
+                    description: Time after which a stuck NCCL watchdog ends its process (`TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC`).
+                    type: integer
+                    default: 300
+                    maximum: 1000000000
+                    minimum: 1
+                  asyncErrorHandling:
+                    description: Let PyTorch end a process on a failed collective (`TORCH_NCCL_ASYNC_ERROR_HANDLING`),
+                      which turns a regroup into a restart.
+                    type: boolean
+                    default: false
+                  enableMonitoring:
+                    description: Watch the NCCL watchdog (`TORCH_NCCL_ENABLE_MONITORING`).
+                    type: boolean
+                    default: true
+                default: {}
+              runPolicy:
+                description: The job's life cycle. It can change on a live job.
+                type: object
+                properties:
+                  suspend:
+                    description: Save, remove the pods and wait. Setting it back resumes from the checkpoint.
+                    type: boolean
+                    default: false
+                  cleanPodPolicy:
+                    description: Which pods are deleted when the job ends. A pod that never started is always deleted.
+                    type: string
+                    enum:
+                    - None
+                    - Running
+                    - All
+                    default: Running
+                  backoffLimit:
+                    description: How often new pods are tried after `recovery.maxRestarts` is spent. Preemption
+                      and node loss never count.
+                    type: integer
+                    default: 2
+                    minimum: 0
+                  ttlSecondsAfterFinished:
+                    description: Delete the job this long after it ends. Its checkpoints stay.
+                    type: integer
+                    maximum: 1000000000
+                    minimum: 0
+                  activeDeadlineSeconds:
+                    description: Fail the job this long after it starts. Suspending it resets the clock.
+                    type: integer
+                    maximum: 1000000000
+                    minimum: 1
+                default: {}
+              template:
+                description: The template of every worker's pod. It passes through whole.
+                type: object
+                properties:
+                  spec:
+                    description: Any pod spec. Its `restartPolicy` is always `Never`.
+                    type: object
+                    properties:
+                      containers:
+                        description: The trainer and any sidecars. Sidecars never decide how the job ends.
+                        type: array
+                        items:
+                          description: A container. The trainer is the one named `trainer`, or the only one.
+                          type: object
+                          properties:
+                            name:
+                              description: The container's name.
+                              type: string
+                              maxLength: 63
+                            command:
+                              description: Required for the trainer, since Seawall's agent takes the place of the
+                                image's entrypoint.
+                              type: array
+                              items:
+                                type: string
+                            args:
+                              description: Further arguments.
+                              type: array
+                              items:
+                                type: string
+                          required:
+                          - name
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 64
+                    required:
+                    - containers
+                    x-kubernetes-validations:
+                    - message: spec.template.spec.containers must have a container that trains
+                      rule: size(self.containers) > 0
+                    - message: spec.template.spec.containers has several containers, so exactly one must be named
+                        trainer
+                      rule: size(self.containers) <= 1 || self.containers.exists_one(c, c.name == 'trainer')
+                    - message: spec.template.spec.containers[].command is required for the trainer, such as [python,
+                        train.py]
+                      rule: self.containers.all(c, (size(self.containers) > 1 && c.name != 'trainer') || (has(c.command)
+                        && size(c.command) > 0))
+                    x-kubernetes-preserve-unknown-fields: true
+                required:
+                - spec
+                x-kubernetes-preserve-unknown-fields: true
+            required:
+            - workers
+            - template
+            x-kubernetes-validations:
+            - message: 'spec.processesPerWorker cannot change; only workers, recovery and runPolicy can. Delete
+                the job and apply it again: it resumes from its checkpoint'
+              rule: has(self.processesPerWorker) == has(oldSelf.processesPerWorker) && (!has(self.processesPerWorker)
+                || self.processesPerWorker == oldSelf.processesPerWorker)
+            - message: 'spec.backend cannot change; only workers, recovery and runPolicy can. Delete the job and
+                apply it again: it resumes from its checkpoint'
+              rule: has(self.backend) == has(oldSelf.backend) && (!has(self.backend) || self.backend == oldSelf.backend)
+            - message: 'spec.checkpoint cannot change; only workers, recovery and runPolicy can. Delete the job
+                and apply it again: it resumes from its checkpoint'
+              rule: has(self.checkpoint) == has(oldSelf.checkpoint) && (!has(self.checkpoint) || self.checkpoint
+                == oldSelf.checkpoint)
+            - message: 'spec.nccl cannot change; only workers, recovery and runPolicy can. Delete the job and apply
+                it again: it resumes from its checkpoint'
+              rule: has(self.nccl) == has(oldSelf.nccl) && (!has(self.nccl) || self.nccl == oldSelf.nccl)
+            - message: 'spec.template cannot change; only workers, recovery and runPolicy can. Delete the job and
+                apply it again: it resumes from its checkpoint'
+              rule: has(self.template) == has(oldSelf.template) && (!has(self.template) || self.template == oldSelf.template)
+          status:
+            description: The job's state, as the operator last saw it.
+            type: object
+            properties:
+              observedGeneration:
+                description: The `metadata.generation` that this status answers.
+                type: integer
+              phase:
+                description: The job's state in one word.
+                type: string
+                enum:
+                - Pending
+                - Running
+                - Recovering
+                - Suspended
+                - Succeeded
+                - Failed
+              message:
+                description: What the job is doing or waiting for, or why it failed, with the traceback.
+                type: string
+              conditions:
+                description: For `kubectl wait --for=condition=Succeeded` and the like.
+                type: array
+                items:
+                  description: One aspect of the job's state.
+                  type: object
+                  properties:
+                    type:
+                      description: '`Running`, `Suspended`, `SavesFailing`, `Succeeded` or `Failed`.'
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      type: string
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                    reason:
+                      description: Why, in one word.
+                      type: string
+                    message:
+                      description: Why, in a sentence.
+                      type: string
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      type: string
+                      format: date-time
+                  required:
+                  - type
+                  - status
+                  - lastTransitionTime
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              startTime:
+                description: When the job started, or was last resumed after a suspension.
+                type: string
+                format: date-time
+              completionTime:
+                description: When it succeeded or failed.
+                type: string
+                format: date-time
+              selector:
+                description: The label selector of its pods.
+                type: string
+              workers:
+                description: The job's pods.
+                type: object
+                properties:
+                  active:
+                    description: Workers in the roster.
+                    type: integer
+                  spare:
+                    description: Workers that have loaded everything and wait.
+                    type: integer
+                  starting:
+                    description: Pods that are not scheduled, not connected or still loading.
+                    type: integer
+                  wanted:
+                    description: '`workers.max` plus `workers.spares`, or 0 when the job is suspended or has ended.'
+                    type: integer
+                  members:
+                    description: The first 256 pods, by rank. The slowest is always among them. Once the job has
+                      ended, they stay as they were at that moment.
+                    type: array
+                    items:
+                      description: One pod of the job.
+                      type: object
+                      properties:
+                        pod:
+                          description: The pod's name.
+                          type: string
+                        node:
+                          description: Its node, once it has one.
+                          type: string
+                        standing:
+                          description: '`Starting`, `Active`, `Spare`, `Leaving`, `Lost` or `Retired`.'
+                          type: string
+                        connected:
+                          description: Whether its agent is connected to the coordinator.
+                          type: boolean
+                        ranks:
+                          description: The ranks of its processes. Rank 0 is the leader.
+                          type: array
+                          items:
+                            type: integer
+                        computeSecondsPerSample:
+                          description: Its recent speed.
+                          type: number
+                      required:
+                      - pod
+                      - standing
+              step:
+                description: The latest finished step.
+                type: integer
+              totalSteps:
+                description: The step at which training ends, where the script says.
+                type: integer
+              loss:
+                description: The latest loss. Absent while it is not finite.
+                type: number
+              pace:
+                description: Recent averages over the ranks.
+                type: object
+                properties:
+                  stepSeconds:
+                    description: The time of one step.
+                    type: number
+                  dataSeconds:
+                    description: The part spent waiting for data.
+                    type: number
+                  computeSeconds:
+                    description: The part spent computing.
+                    type: number
+                  communicationSeconds:
+                    description: The part spent in collectives.
+                    type: number
+                  samplesPerSecond:
+                    description: Throughput of the whole job.
+                    type: number
+              goodput:
+                description: The share of the job's time that went to training, from 0 to 1.
+                type: number
+              ledger:
+                description: Where the job's time went.
+                type: object
+                properties:
+                  seconds:
+                    description: Wall time, by use.
+                    type: object
+                    additionalProperties:
+                      type: number
+                  workerSeconds:
+                    description: Time summed over pods, by use.
+                    type: object
+                    additionalProperties:
+                      type: number
+                  runningSeconds:
+                    description: The time over which the failure rate is measured.
+                    type: number
+                  accountedUntil:
+                    description: The moment up to which time is counted.
+                    type: string
+                    format: date-time
+              checkpoint:
+                description: The newest committed checkpoint, and the plan for the next.
+                type: object
+                properties:
+                  step:
+                    description: The step that it holds.
+                    type: integer
+                  roster:
+                    description: The roster that wrote it.
+                    type: integer
+                  time:
+                    description: When it was committed.
+                    type: string
+                    format: date-time
+                  sizeBytes:
+                    description: Its size.
+                    type: integer
+                  uploadSeconds:
+                    description: How long its upload took.
+                    type: number
+                  stallSeconds:
+                    description: How long the latest save held training up.
+                    type: number
+                  intervalSeconds:
+                    description: The interval in force.
+                    type: number
+                  mtbfSeconds:
+                    description: The mean time between failures from which the optimum interval is computed.
+                    type: number
+              outputUri:
+                description: Where the files of the leader's `job.output_dir` are uploaded.
+                type: string
+              incidents:
+                description: The latest ten incidents, oldest first.
+                type: array
+                items:
+                  description: One failure, however many ranks reported it.
+                  type: object
+                  properties:
+                    number:
+                      description: Counts the job's incidents.
+                      type: integer
+                    time:
+                      description: When it happened.
+                      type: string
+                      format: date-time
+                    cause:
+                      description: Why it happened.
+                      type: string
+                      enum:
+                      - Preempted
+                      - NodeLost
+                      - HostOOM
+                      - DeviceOOM
+                      - Crash
+                      - Hang
+                      - Partition
+                      - Straggler
+                      - Corruption
+                      - Hardware
+                    action:
+                      description: What was done about it.
+                      type: string
+                      enum:
+                      - Regroup
+                      - Restart
+                      - Replace
+                      - Resume
+                      - ShrinkMicroBatch
+                      - Rebalance
+                      - Retry
+                      - Fail
+                    pod:
+                      description: The pod at fault.
+                      type: string
+                    node:
+                      description: That pod's node.
+                      type: string
+                    step:
+                      description: The step that the job had reached.
+                      type: integer
+                    message:
+                      description: What happened.
+                      type: string
+                    evidence:
+                      description: A traceback, the last output or stacks.
+                      type: string
+                    lostSteps:
+                      description: Finished steps that had to be redone. Absent until the job trains again.
+                      type: integer
+                    recoverySeconds:
+                      description: Time until the job trained again.
+                      type: number
+                  required:
+                  - number
+                  - time
+                  - cause
+                  - action
+              recovery:
+                description: What a new operator process needs in order to carry on.
+                type: object
+                properties:
+                  roster:
+                    description: The number of the latest roster.
+                    type: integer
+                  rosterCeiling:
+                    description: No roster has a higher number. A new operator process numbers its rosters from
+                      here.
+                    type: integer
+                  mode:
+                    description: How the script meets a change of roster.
+                    type: string
+                    enum:
+                    - InPlace
+                    - Restart
+                    - Plain
+                  furthestStep:
+                    description: The highest step ever finished.
+                    type: integer
+                  restarts:
+                    description: How much of `recovery.maxRestarts` is used.
+                    type: integer
+                  replacements:
+                    description: How much of `runPolicy.backoffLimit` is used.
+                    type: integer
+                  chargedAtStep:
+                    description: Where a budget was last used. Sustained progress beyond it refills both.
+                    type: integer
+                  memoryLimitBytes:
+                    description: The memory limit of new pods, once a host OOM has raised it.
+                    type: integer
+                  microBatchSize:
+                    description: The micro-batch size, once a device OOM has lowered it.
+                    type: integer
+                  stateLosses:
+                    description: Failures after which state came from a checkpoint, or from nowhere.
+                    type: integer
+                  avoidedNodes:
+                    description: Nodes that this job's new pods avoid, and until when.
+                    type: object
+                    additionalProperties:
+                      type: string
+                      format: date-time
+                  retiredPods:
+                    description: Pods whose end has been judged, and that still exist.
+                    type: array
+                    items:
+                      type: string
+                  dismissedPods:
+                    description: Pods that the operator is removing, which is no incident.
+                    type: array
+                    items:
+                      type: string
+        required:
+        - spec
+        x-kubernetes-validations:
+        - message: metadata.name must be at most 63 characters, since it labels the job's pods
+          rule: size(self.metadata.name) <= 63
