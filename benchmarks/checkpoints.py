@@ -132,6 +132,7 @@ class Job:
         tracked = Tracked()
         tracked.add("model", model)
         tracked.add("optimizer", optimizer)
+        self._optimizer = optimizer
         self.state = lambda: {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
         self.size_bytes = 3 * sum(parameter.nbytes for parameter in model.parameters())
         uri = f"s3://{BUCKET}/{size_bytes}"
@@ -168,6 +169,7 @@ class Job:
             assert source.tier == ("memory" if from_memory else "store")
             checkpoints.load(source)
 
+        self._optimizer.state.clear()  # as in a new process
         return timed(restore)
 
     def close(self) -> None:

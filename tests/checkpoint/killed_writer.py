@@ -7,6 +7,7 @@ import itertools
 import os
 import shutil
 import signal
+import stat
 import sys
 from pathlib import Path
 
@@ -28,7 +29,8 @@ def save_until(stage, root):
             operation()
 
     def fsync(descriptor, real=os.fsync):
-        operation()
+        if stat.S_ISREG(os.fstat(descriptor).st_mode):
+            operation()
         real(descriptor)
 
     sys.addaudithook(audit)

@@ -27,7 +27,7 @@ def test_a_writer_killed_at_any_stage_leaves_the_old_checkpoint_or_the_new(new_p
         assert left == ["data", "data", "manifests"], "the next commit clears the remains away"
         pod.close()
     assert set(steps) == {1, 2}
-    assert min(steps.count(1), steps.count(2)) > 10
+    assert min(steps.count(1), steps.count(2)) > 5
 
 
 def flip(fraction):

@@ -51,7 +51,7 @@ def test_frozen_files_are_the_same_at_any_number_of_shares():
         )
 
     assert headers(1) == headers(3) == headers(4)
-    assert len(headers(1)) == 5
+    assert len(headers(1)) == 9
 
 
 @st.composite

@@ -1,4 +1,4 @@
-"""What differs with a real object store: keys, buckets, multipart uploads and outages."""
+"""What differs with a real object store: keys, buckets, large files and outages."""
 
 from concurrent.futures import ThreadPoolExecutor
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import re
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,14 @@ from obstore.store import AzureStore, GCSStore, S3Store
 
 from seawall.checkpoint import credentials
 from seawall.checkpoint.checksums import Bytes
-from seawall.checkpoint.concurrency import each
-from seawall.checkpoint.store import StoreError
+from seawall.checkpoint.concurrency import each, pour
+from seawall.checkpoint.store import StoreError, Take
 from seawall.checkpoint.uri import Uri
 
-_PART_BYTES = 8 << 20
+_PART_BYTES = 20 << 20  # a data file goes in one request, so a killed upload leaves no parts behind
 _PARTS_AT_ONCE = 2  # for each file; several files travel at once
 _MOST_PARTS = 9_000
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES = 256 << 10  # still in the processor's cache when it is checksummed and copied
 _ANSWER_SECONDS = 20  # for a request that moves little data
 
 # obstore's own retries cover a hiccup. Callers retry for longer, and report while they do.
@@ -52,14 +52,20 @@ class Bucket:
             ) from None
 
     async def read(self, key: str) -> bytes:
-        return b"".join([piece async for piece in self.stream(key)])
+        data = bytearray()
+        await self.stream(key, data.extend)
+        return bytes(data)
 
-    async def stream(self, key: str) -> AsyncGenerator[Bytes, None]:
+    async def stream(self, key: str, take: Take) -> None:
         with self._translated("reading", key, passing=FileNotFoundError):
             async with asyncio.timeout(_ANSWER_SECONDS):
                 response = await obstore.get_async(self._client, self._root + key)
-            async for piece in response.stream(min_chunk_size=_PIECE_BYTES):
-                yield memoryview(piece)
+
+        def pieces() -> Iterator[Bytes]:
+            with self._translated("reading", key):
+                yield from response.stream(min_chunk_size=_PIECE_BYTES)
+
+        await pour(pieces, take)
 
     async def write(self, key: str, data: Bytes | Path) -> None:
         size = data.stat().st_size if isinstance(data, Path) else len(data)

@@ -1,14 +1,13 @@
 """Finding checkpoints in a store, and reading their files with the checksums checked."""
 
-import contextlib
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Awaitable, Callable
 
 from seawall.checkpoint import keys
 from seawall.checkpoint.checksums import Bytes, Checksum
-from seawall.checkpoint.concurrency import each, in_thread, in_thread_to_the_end
+from seawall.checkpoint.concurrency import each, in_thread
 from seawall.checkpoint.keys import CheckpointId
 from seawall.checkpoint.manifest import Damaged, DataFile, Manifest, parse_manifest
-from seawall.checkpoint.store import Store
+from seawall.checkpoint.store import Store, Take
 
 FILES_AT_ONCE = 4
 
@@ -63,23 +62,26 @@ async def read_whole(store: Store, checkpoint: CheckpointId) -> Manifest:
     return manifest
 
 
-async def receive(file: DataFile, pieces: AsyncGenerator[Bytes, None], sink: Sink | None) -> None:
+async def download(store: Store, file: DataFile, sink: Sink | None) -> None:
+    await receive(file, lambda take: store.stream(file.key, take), sink)
+
+
+async def receive(file: DataFile, stream: Callable[[Take], Awaitable[None]], sink: Sink | None) -> None:
     """Passes a file to `sink` as it arrives. Raises Damaged, after which what `sink` got is worthless."""
     name = file.key or f"file {file.number} of share {file.share}"
     checksum, size = Checksum.like(file.checksum), 0
 
-    def take(offset: int, piece: Bytes) -> None:
+    def take(piece: Bytes) -> None:
+        nonlocal size
+        if size + len(piece) > file.size_bytes:
+            raise Damaged(f"{name} is longer than its {file.size_bytes} bytes")
         checksum.update(piece)
         if sink is not None:
-            sink(offset, piece)
+            sink(size, piece)
+        size += len(piece)
 
     try:
-        async with contextlib.aclosing(pieces):
-            async for piece in pieces:
-                if size + len(piece) > file.size_bytes:
-                    raise Damaged(f"{name} is longer than its {file.size_bytes} bytes")
-                await in_thread_to_the_end(take, size, piece)
-                size += len(piece)
+        await stream(take)
     except FileNotFoundError:
         raise Damaged(f"{name} is missing") from None
     if size != file.size_bytes:
@@ -91,9 +93,5 @@ async def receive(file: DataFile, pieces: AsyncGenerator[Bytes, None], sink: Sin
 async def verify(store: Store, checkpoint: CheckpointId) -> Manifest:
     """Reads every byte of a checkpoint. Raises Damaged or NewerFormat."""
     manifest = await read_manifest(store, checkpoint)
-    await each(
-        manifest.contents.files,
-        lambda file: receive(file, store.stream(file.key), None),
-        at_once=FILES_AT_ONCE,
-    )
+    await each(manifest.contents.files, lambda file: download(store, file, None), at_once=FILES_AT_ONCE)
     return manifest

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import threading
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeVar
@@ -32,6 +33,30 @@ async def in_thread_to_the_end(function: Callable[P, T], *args: P.args, **kwargs
         await asyncio.wait([future])
         future.exception()
         raise
+
+
+async def pour(pieces: Callable[[], Iterable[T]], take: Callable[[T], object]) -> None:
+    """Gives `take` each piece, all in one thread. It is not called again once this has been cancelled."""
+    lock, wanted = threading.Lock(), True
+
+    def run() -> None:
+        for piece in pieces():
+            with lock:
+                if not wanted:
+                    return
+                take(piece)
+
+    try:
+        await in_thread(run)
+    finally:
+        wanted = False
+        if lock.locked():
+            await in_thread_to_the_end(_pass_through, lock)
+
+
+def _pass_through(lock: threading.Lock) -> None:
+    with lock:
+        pass
 
 
 async def each(items: Iterable[T], work: Callable[[T], Awaitable[R]], *, at_once: int) -> list[R]:

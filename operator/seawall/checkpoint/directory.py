@@ -6,16 +6,16 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from seawall.checkpoint import keys
 from seawall.checkpoint.checksums import Bytes
-from seawall.checkpoint.concurrency import in_thread
-from seawall.checkpoint.store import StoreError
+from seawall.checkpoint.concurrency import in_thread, pour
+from seawall.checkpoint.store import StoreError, Take
 from seawall.checkpoint.uri import Uri
 
-_PIECE_BYTES = 4 << 20
+_PIECE_BYTES = 1 << 20
 _REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
 _NO_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EMLINK)
 
@@ -31,14 +31,12 @@ class Directory:
             await in_thread(_make_directories, self._root, below=Path("/"))
 
     async def read(self, key: str) -> bytes:
-        return b"".join([piece async for piece in self.stream(key)])
+        data = bytearray()
+        await self.stream(key, data.extend)
+        return bytes(data)
 
-    async def stream(self, key: str) -> AsyncGenerator[Bytes, None]:
-        with self._translated("reading", key, passing=FileNotFoundError):
-            offset = 0
-            while piece := await in_thread(self._read_piece, key, offset):
-                offset += len(piece)
-                yield piece
+    async def stream(self, key: str, take: Take) -> None:
+        await pour(lambda: self._pieces(key), take)
 
     async def write(self, key: str, data: Bytes | Path) -> None:
         with self._translated("writing", key):
@@ -60,13 +58,15 @@ class Directory:
         if not self._root.is_dir():
             raise StoreError(f"{self._root} is not a directory")
 
-    def _read_piece(self, key: str, offset: int) -> bytes:
-        try:
-            with (self._root / key).open("rb", buffering=0) as file:
-                return os.pread(file.fileno(), _PIECE_BYTES, offset)
-        except FileNotFoundError:
-            self._require_root()
-            raise
+    def _pieces(self, key: str) -> Iterator[bytes]:
+        with self._translated("reading", key, passing=FileNotFoundError):
+            try:
+                with (self._root / key).open("rb", buffering=0) as file:
+                    while piece := file.read(_PIECE_BYTES):
+                        yield piece
+            except FileNotFoundError:
+                self._require_root()
+                raise
 
     def _put(self, key: str, data: Bytes | Path, publish: Callable[[Path, Path], None]) -> None:
         self._require_root()

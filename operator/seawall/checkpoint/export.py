@@ -64,7 +64,7 @@ async def export(store: Store, contents: Contents, selection: Selection, path: P
         def keep(offset: int, piece: Bytes) -> None:
             data[offset : offset + len(piece)] = piece
 
-        await catalog.receive(file, store.stream(file.key), keep)
+        await catalog.download(store, file, keep)
         await in_thread_to_the_end(scatter, file, data, descriptor)
 
     files = [file for file in contents.files if any(chunk.tensor in places for chunk in file.chunks)]

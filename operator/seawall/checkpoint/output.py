@@ -8,7 +8,7 @@ from pathlib import Path
 
 from seawall.checkpoint import uri
 from seawall.checkpoint.catalog import FILES_AT_ONCE
-from seawall.checkpoint.concurrency import each, in_thread_to_the_end
+from seawall.checkpoint.concurrency import each
 from seawall.checkpoint.directory import is_partial
 from seawall.checkpoint.store import Store, StoreError, open_store
 
@@ -59,8 +59,7 @@ async def _download(store: Store, destination: Path) -> list[Path]:
         partial = path.with_name(f".{secrets.token_hex(8)}.partial")
         try:
             with partial.open("xb") as file:
-                async for piece in store.stream(key):
-                    await in_thread_to_the_end(file.write, piece)
+                await store.stream(key, file.write)
             return partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

@@ -1,11 +1,13 @@
 """What checkpoints need from the place where they are kept."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
 from seawall.checkpoint.checksums import Bytes
 from seawall.checkpoint.uri import Uri
+
+Take = Callable[[Bytes], object]
 
 
 class StoreError(Exception):
@@ -24,8 +26,8 @@ class Store(Protocol):
     async def read(self, key: str) -> bytes:
         """Raises FileNotFoundError."""
 
-    def stream(self, key: str) -> AsyncGenerator[Bytes, None]:
-        """The object in pieces of a few megabytes. Raises FileNotFoundError."""
+    async def stream(self, key: str, take: Take) -> None:
+        """Gives `take` the object piece by piece, in a thread. Raises FileNotFoundError."""
 
     async def write(self, key: str, data: Bytes | Path) -> None:
         """Atomic, and durable when it returns."""

@@ -91,7 +91,7 @@ def is_dtensor(value: object) -> TypeGuard["torch.distributed.tensor.DTensor"]:
 
 def identity(tensor: Tensor) -> Hashable:
     """Equal for tensors that view the same elements. Empty ones have no address, so it uses none."""
-    local = tensor._local_tensor if is_dtensor(tensor) else tensor
+    local = tensor._local_tensor if type(tensor) is not Tensor and is_dtensor(tensor) else tensor
     view = (local.storage_offset(), local.stride(), local.is_conj(), local.is_neg())
     return (local.untyped_storage()._cdata, tensor.shape, tensor.dtype, view)
 
@@ -166,7 +166,13 @@ class _Encoder:
         return node
 
     def _tensor(self, tensor: Tensor, path: Path) -> Any:
-        _check_tensor(tensor, path)
+        if (
+            type(tensor) is not Tensor
+            or tensor.layout is not torch.strided
+            or tensor.is_meta
+            or tensor.is_nested
+        ):
+            _check_tensor(tensor, path)
         if tensor.dtype in DTYPE_CODES:
             return {"$": "tensor", "index": self._index(tensor, path)}
         if not tensor.is_complex() or is_dtensor(tensor):

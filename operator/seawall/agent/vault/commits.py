@@ -111,6 +111,7 @@ class Commits:
         if missing := await commit.missing_shares(store, checkpoint, expected.shares):
             self._report_overdue(checkpoint, missing)
             return
+        self.looked.clear()  # even on a routine poll, a commit and its pruning are worth waiting for
         try:
             manifest = await commit.commit(store, self._tenure.claim, checkpoint, expected.shares)
         except Damaged as error:

@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from typing import TypeVar
 
-from seawall.checkpoint.checksums import Bytes
-from seawall.checkpoint.concurrency import in_thread
+from seawall.checkpoint.concurrency import in_thread, in_thread_to_the_end
 from seawall.checkpoint.manifest import DataFile, Share
+from seawall.checkpoint.store import Take
 from seawall.protocol import snapshots as messages
 from seawall.protocol import wire
 from seawall.protocol.snapshots import Peer, SaveId
@@ -65,13 +65,13 @@ async def describe(peer: Peer, save: SaveId, share: int) -> Share:
         return await in_thread(lambda: wire.from_plain(Share, json.loads(text)))
 
 
-async def stream(peer: Peer, save: SaveId, file: DataFile) -> AsyncGenerator[Bytes, None]:
+async def stream(peer: Peer, save: SaveId, file: DataFile, take: Take) -> None:
     async with _exchange(peer, messages.ReadShareFile(save, file.share, file.number)) as reader:
         await _reply(reader, messages.VaultDone)
         for start in range(0, file.size_bytes, _PIECE_BYTES):
             async with asyncio.timeout(ANSWER_SECONDS):
                 piece = await reader.readexactly(min(_PIECE_BYTES, file.size_bytes - start))
-            yield piece
+            await in_thread_to_the_end(take, piece)
 
 
 async def mirror(peer: Peer, request: messages.MirrorShare) -> None:

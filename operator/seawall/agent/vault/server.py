@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import hmac
 import itertools
 import secrets
@@ -130,8 +131,8 @@ class PeerServer:
 
         async def copy_file(file: DataFile) -> None:
             start = offsets[file.number]
-            pieces = peers.stream(request.origin, request.save, file)
-            await catalog.receive(file, pieces, lambda offset, piece: slot.write(start + offset, piece))
+            stream = functools.partial(peers.stream, request.origin, request.save, file)
+            await catalog.receive(file, stream, lambda offset, piece: slot.write(start + offset, piece))
 
         try:
             await each(files, copy_file, at_once=2)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 
 from seawall.agent.vault import peers
@@ -13,11 +13,11 @@ from seawall.agent.vault.shelf import Snapshot
 from seawall.agent.vault.slots import Slot
 from seawall.agent.vault.tenure import Tenure
 from seawall.checkpoint import catalog
-from seawall.checkpoint.checksums import Bytes, Checksum
+from seawall.checkpoint.checksums import Checksum
 from seawall.checkpoint.concurrency import each, in_thread
 from seawall.checkpoint.keys import CheckpointId
 from seawall.checkpoint.manifest import Contents, Damaged, DataFile, Share, combine
-from seawall.checkpoint.store import StoreError
+from seawall.checkpoint.store import StoreError, Take
 from seawall.protocol.snapshots import Peer, Source
 
 
@@ -68,9 +68,9 @@ class Tiers:
     async def fetch(self, file: DataFile, slot: Slot) -> None:
         """Raises Damaged if no tier has it whole. A store that is down is waited for."""
         problem = f"share {file.share} is damaged in memory"
-        for peer, open_stream in self._nearby(file):
+        for peer, stream in self._nearby(file):
             try:
-                return await catalog.receive(file, open_stream(), slot.write)
+                return await catalog.receive(file, stream, slot.write)
             except (Damaged, StoreError, peers.PeerError) as error:
                 problem = str(error)
                 if peer is not None and isinstance(error, peers.PeerError):
@@ -79,16 +79,12 @@ class Tiers:
         if not file.key or tenure is None:
             raise Damaged(problem)
         try:
-            return await self._places.board.persist(
-                lambda: catalog.receive(file, tenure.store.stream(file.key), slot.write)
-            )
+            return await self._places.board.persist(lambda: catalog.download(tenure.store, file, slot.write))
         except Damaged:
             self._places.damaged_keys.add(file.key)
             raise
 
-    def _nearby(
-        self, file: DataFile
-    ) -> Iterator[tuple[Peer | None, Callable[[], AsyncGenerator[Bytes, None]]]]:
+    def _nearby(self, file: DataFile) -> Iterator[tuple[Peer | None, Callable[[Take], Awaitable[None]]]]:
         for peer in self._peers_with(file.share):
             yield peer, functools.partial(peers.stream, peer, self._source.save, file)
         if file.key and self._places.cache is not None:

@@ -15,6 +15,8 @@ from seawall.checkpoint.keys import CheckpointId
 from seawall.checkpoint.manifest import Damaged, DataFile, seal
 from seawall.checkpoint.store import StoreError
 
+_FILES_AT_ONCE = 8
+
 
 class Upload:
     """One share's way to the store. A retry goes on from the files that have arrived."""
@@ -63,7 +65,9 @@ class Upload:
                 self._arrived[checkpoint, number] = dataclasses.replace(file, key=key)
             return self._arrived[checkpoint, number]
 
-        files = await each(range(len(snapshot.offsets)), send, at_once=catalog.FILES_AT_ONCE)
+        # On a slow link, many files at once can all time out where a few would arrive.
+        at_once = _FILES_AT_ONCE if self._attempts == 1 else 2
+        files = await each(range(len(snapshot.offsets)), send, at_once=at_once)
         share = await snapshot.describe()
         contents = dataclasses.replace(share.contents, files=tuple(files))
         receipt = dataclasses.replace(share, contents=contents, upload_seconds=time.monotonic() - started)

@@ -10,7 +10,7 @@ from seawall.checkpoint.manifest import Chunk, DataFile
 from seawall.checkpoint.tensorfile import DTYPES, TensorInfo, lay_out
 
 # Small enough to checksum, send and retry in parallel, and to fetch selectively when resharding.
-FILE_BYTES = 32 << 20
+FILE_BYTES = 16 << 20
 # Smaller tensors are never cut, so each comes whole from one rank even where ranks' copies differ.
 WHOLE_BYTES = 256 << 10
 _FILE_ALIGNMENT = 4096
