@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 
 .DEFAULT_GOAL := help
-.PHONY: help setup demo test test-gpu test-long lint generate
+.PHONY: help setup demo images kind minikube test test-cluster test-gpu test-long lint generate
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | awk -F':.*## ' '{printf "  %-14s %s\n", $$1, $$2}'
@@ -19,8 +19,20 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 demo: setup ## Train through a preemption, a dead node, an OOM and the loss of every node
 	$(BIN)/seawall demo
 
+images: ## Build the images (IMAGES=digits-cuda for the CUDA trainer)
+	images/build $(IMAGES)
+
+kind: ## Build the images, install the chart on a kind cluster and train the example
+	images/try kind
+
+minikube: ## The same on minikube
+	images/try minikube
+
 test: setup ## Run the tests
 	$(BIN)/pytest
+
+test-cluster: setup ## Run the tests on real kubelets: as root here, or on the cluster of CLUSTER_KUBECONFIG=FILE
+	tests/cluster/run $(BIN)/python
 
 test-gpu: setup ## Run the tests that need a CUDA device
 	$(BIN)/pytest -m gpu -rs
