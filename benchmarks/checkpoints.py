@@ -13,6 +13,7 @@ import multiprocessing
 import os
 import platform
 import shutil
+import signal
 import statistics
 import tempfile
 import threading
@@ -44,7 +45,7 @@ Contenders = dict[str, Callable[[], float]]
 
 
 def run_agent(connection: Connection, uri: str, env: dict[str, str], shm_dir: Path) -> None:
-    """Answers frames as an agent does. The frames `commit STEP`, `drain` and `close` are its own."""
+    """Answers frames as an agent does. The frames `commit STEP` and `drain` are its own."""
 
     async def serve() -> None:
         changed, readable = asyncio.Event(), asyncio.Event()
@@ -59,8 +60,6 @@ def run_agent(connection: Connection, uri: str, env: dict[str, str], shm_dir: Pa
                 readable.clear()
                 await readable.wait()
             frame = connection.recv_bytes()
-            if frame == b"close":
-                return await vault.close()
             if frame == b"drain":
                 await vault.drain()
             elif frame.startswith(b"commit "):
@@ -82,6 +81,7 @@ class Agent:
         context = multiprocessing.get_context("spawn")
         self.process = context.Process(target=run_agent, args=(theirs, uri, env, self.shm_dir), daemon=True)
         self.process.start()
+        theirs.close()
         self.ask(b"drain")
 
     def ask(self, frame: bytes) -> bytes:
@@ -92,8 +92,8 @@ class Agent:
         return wire.decode(self.ask(wire.encode(message))[4:])
 
     def close(self) -> None:
-        self._connection.send_bytes(b"close")
-        self.process.join(30)
+        self.process.kill()
+        self.process.join()
         shutil.rmtree(self.shm_dir)
 
 
@@ -316,7 +316,7 @@ def scale(size_mb: int, rounds: int, store: Store) -> dict[str, float]:
     return {"size_mb": job.size_bytes / MB, **{f"{name}_seconds": s for name, s in seconds.items()}, **peaks}
 
 
-def report(results: dict[str, Any]) -> None:
+def print_comparison(results: dict[str, Any]) -> None:
     comparison = results["comparison"]
     size_mb = comparison["size_mb"]
     print(f"\n{size_mb:.0f} MB of state, median of {results['rounds']} ({results['machine']})\n")
@@ -327,9 +327,12 @@ def report(results: dict[str, Any]) -> None:
         print(f"  {name:<48}{seconds:8.3f} s{size_mb / seconds:7.0f} MB/s")
     for name, ratio in comparison["ratios"].items():
         print(f"  {name:<48}{ratio:8.2f}")
-    if results["scaling"]:
-        print("\n" + "".join(f"{name:>19}" for name in results["scaling"][0]))
-    for row in results["scaling"]:
+
+
+def print_scaling(rows: list[dict[str, float]]) -> None:
+    if rows:
+        print("\n" + "".join(f"{name:>19}" for name in rows[0]))
+    for row in rows:
         print("".join(f"{value:19.{3 if name.endswith('seconds') else 0}f}" for name, value in row.items()))
 
 
@@ -342,20 +345,23 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--output", type=Path, default=RESULTS)
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     with tempfile.TemporaryDirectory() as scratch:
         store = Store(Path(scratch, "s3"))
         try:
             store.start()
-            results = {
+            results: dict[str, Any] = {
                 "machine": f"{psutil.cpu_count()} cores, {platform.machine()}, torch {torch.__version__}",
+                "load_average_before": os.getloadavg()[0],
                 "rounds": options.rounds,
                 "comparison": compare(options.size_mb, options.rounds, store, Path(scratch)),
-                "scaling": [scale(size, min(options.rounds, 3), store) for size in options.scaling_mb],
             }
+            print_comparison(results)
+            results["scaling"] = [scale(size, min(options.rounds, 3), store) for size in options.scaling_mb]
         finally:
             store.stop()
-    report(results)
+    print_scaling(results["scaling"])
     options.output.parent.mkdir(parents=True, exist_ok=True)
     options.output.write_text(json.dumps(results, indent=2) + "\n")
 
