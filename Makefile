@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 
 .DEFAULT_GOAL := help
-.PHONY: help setup demo images kind minikube test test-cluster test-gpu test-long lint generate
+.PHONY: help setup demo bench images kind minikube test test-cluster test-gpu test-long lint generate
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | awk -F':.*## ' '{printf "  %-14s %s\n", $$1, $$2}'
@@ -39,6 +39,10 @@ test-gpu: setup ## Run the tests that need a CUDA device
 
 test-long: setup ## Run the tests that take minutes each
 	$(BIN)/pytest -m long
+
+bench: setup ## Measure checkpoints and recovery against their peers, and update docs/benchmarks.md
+	$(BIN)/python -m benchmarks.checkpoints
+	$(BIN)/python -m benchmarks.recovery
 
 lint: setup ## Check style, types and import directions
 	$(BIN)/ruff check .
