@@ -1,0 +1,1 @@
+"""`seawall demo`: the digits example, trained in a sandbox through four faults."""
