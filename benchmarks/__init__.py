@@ -1,0 +1,1 @@
+"""Seawall against its peers. docs/benchmarks.md has the method."""

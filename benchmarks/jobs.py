@@ -1,0 +1,170 @@
+"""Runs Seawall: jobs in the sandbox, and the faults that their pods suffer."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.crew import PATIENCE_SECONDS, Crew, Stalled, Worker
+from benchmarks.environment import ROOT, VARIABLES
+from benchmarks.measures import Recovery
+from benchmarks.scripts.terms import WIDTH, WORKERS
+from seawall.agent.pod import FORK_SERVER
+from seawall.protocol.settings import POD_NAME
+from seawall.sandbox import processes
+from seawall.sandbox.client import Json, RequestError
+from seawall.sandbox.cluster import Sandbox
+
+NODES = 3 * WORKERS
+WORKER_TIMEOUT_SECONDS = 2
+NOTICE_SECONDS = 30
+CHECKPOINT_INTERVAL_SECONDS = 3600
+
+_PODS = "/api/v1/namespaces/default/pods"
+_JOBS = "/apis/seawall.dev/v1alpha1/namespaces/default/resilienttrainingjobs"
+
+
+def manifest(name: str, words: list[str], variables: dict[str, str], **spec: Json) -> Json:
+    fields = {"BENCH_POD": "metadata.name", "BENCH_NODE": "spec.nodeName"}
+    env: list[Json] = [{"name": key, "value": value} for key, value in (VARIABLES | variables).items()]
+    env += [{"name": key, "valueFrom": {"fieldRef": {"fieldPath": path}}} for key, path in fields.items()]
+    trainer = {"name": "trainer", "image": "unused", "workingDir": str(ROOT), "env": env}
+    pod = {
+        # A pod starts only when the harness lets it, since its start would take the survivors' cores.
+        "schedulingGates": [{"name": "seawall.dev/benchmark"}],
+        "containers": [trainer | {"command": ["python", "-m", *words]}],
+    }
+    return {
+        "apiVersion": "seawall.dev/v1alpha1",
+        "kind": "ResilientTrainingJob",
+        "metadata": {"name": name},
+        "spec": {
+            "recovery": {"workerTimeoutSeconds": WORKER_TIMEOUT_SECONDS, "maxRestarts": 1000},
+            "runPolicy": {"backoffLimit": 1000},
+            "template": {"spec": pod},
+            **spec,
+        },
+    }
+
+
+class ForkServer:
+    """Seawall's own, started once for many pods. It ends when its standard input does."""
+
+    def __init__(self, address: Path, log: Path) -> None:
+        self._line, theirs = socket.socketpair()
+        words = [sys.executable, "-m", "seawall.training.forkserver", address]
+        with theirs, log.open("ab") as output:
+            self._process = subprocess.Popen(
+                words, env=os.environ | VARIABLES, stdin=theirs, stdout=output, stderr=output
+            )
+        if not self._line.recv(1):
+            raise Stalled("Seawall's fork server did not start.")
+
+    def close(self) -> None:
+        self._line.close()
+        self._process.wait()
+
+
+class Job(Crew):
+    def __init__(self, name: str, directory: Path, sandbox: Sandbox) -> None:
+        super().__init__(name, directory)
+        self._sandbox, self._api = sandbox, sandbox.api
+
+    def start_pods(self) -> None:
+        """Returns when a full set of scripts has loaded and waits for an order."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while len(self.parked) < WORKERS:
+            if time.monotonic() > deadline:
+                status = self._api.get(f"{_JOBS}/{self.name}").get("status", {})
+                raise Stalled(f"{self.name} did not get {WORKERS} workers: {status.get('message')}")
+            for pod in self._api.get(f"{_PODS}?labelSelector=seawall.dev/job={self.name}")["items"]:
+                if pod["spec"].get("schedulingGates"):
+                    self._lift_gate(pod["metadata"]["name"])
+            self.poll(lambda: len(self.parked) == WORKERS, 0.25)
+
+    def _lift_gate(self, pod: str) -> None:
+        try:
+            self._api.request("PATCH", f"{_PODS}/{pod}", {"spec": {"schedulingGates": None}})
+        except RequestError as error:
+            if error.status != 404:  # the operator replaces a waiting pod when the nodes to avoid change
+                raise
+
+    def close(self) -> None:
+        """Its pods are killed, since a graceful end would save and so disturb the trials that follow."""
+        if self._api.find(f"{_JOBS}/{self.name}"):
+            self._api.request("DELETE", f"{_JOBS}/{self.name}")
+        for worker in self.workers:
+            if worker.node:
+                self._sandbox.kill(worker.node)
+                self._sandbox.restore(worker.node, wait=False)
+        super().close()
+
+
+class PlainJob(Job):
+    """The very script that torchrun runs."""
+
+    def __init__(self, directory: Path, sandbox: Sandbox) -> None:
+        super().__init__("plain", directory, sandbox)
+        words = ["benchmarks.scripts.ddp", self.address, str(WIDTH), str(directory / "plain.pt")]
+        sandbox.apply(manifest(self.name, words, {}, workers={"min": WORKERS, "max": WORKERS}))
+        self.start_pods()
+        self.assemble()
+
+    def kill_trainer(self, rank: int) -> Recovery:
+        return self.strike(self.with_rank(rank), signal.SIGKILL, survivors=WORKERS)
+
+
+class ElasticJob(Job):
+    """Its pods share `fork_server`, which saves an import of torch for each. No pod's start is timed."""
+
+    def __init__(self, directory: Path, sandbox: Sandbox, fork_server: Path, width: int) -> None:
+        super().__init__(f"seawall-{width}", directory, sandbox)
+        checkpoint = {
+            "uri": f"s3://checkpoints/{self.name}",
+            "secretName": "checkpoint-store",
+            "intervalSeconds": CHECKPOINT_INTERVAL_SECONDS,
+        }
+        words = ["benchmarks.scripts.elastic", self.address, str(width)]
+        workers = {"min": WORKERS - 1, "max": WORKERS}
+        variables = {FORK_SERVER: str(fork_server)}
+        sandbox.apply(manifest(self.name, words, variables, workers=workers, checkpoint=checkpoint))
+        self.refill()
+
+    def refill(self) -> None:
+        self.start_pods()
+        self.assemble()
+
+    def lose(self, rank: int, number: signal.Signals) -> Recovery:
+        """The whole machine goes, with its agent and its kubelet. The job is left one worker short."""
+        victim = self.with_rank(rank)
+        agent = processes.with_variable(POD_NAME, victim.pod)
+        if not agent:
+            raise Stalled(f"The agent of pod {victim.pod} is not running.")
+        # The kubelet falls silent first, and the pod runs on until its script stamps and strikes the blow.
+        self._sandbox.freeze(victim.node)
+        processes.send(agent, signal.SIGCONT)
+        recovery = self.strike(victim, number, survivors=WORKERS - 1, companions=agent)
+        self._sandbox.kill(victim.node)
+        self._release(victim)
+        return recovery
+
+    def preempt(self, rank: int) -> tuple[float, float]:
+        victim = self.with_rank(rank)
+        pause = self.resize(
+            self.workers, WORKERS - 1, lambda _: self._sandbox.preempt(victim.node, NOTICE_SECONDS)
+        )
+        self._release(victim)
+        return pause
+
+    def join(self) -> tuple[float, float]:
+        self.start_pods()
+        newcomers = [worker for worker in self.workers if not worker.admitted]
+        members = [worker for worker in self.workers if worker.admitted]
+        return self.resize(members, WORKERS, lambda order: self.send(order, newcomers))
+
+    def _release(self, victim: Worker) -> None:
+        self.wait(lambda: victim not in self.workers, "end the worker that it lost")
+        self._sandbox.restore(victim.node, wait=False)

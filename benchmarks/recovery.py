@@ -1,0 +1,135 @@
+"""What faults and healthy steps cost, for Seawall and its peers: `python -m benchmarks.recovery`."""
+
+import argparse
+import contextlib
+import datetime
+import importlib.metadata
+import json
+import platform
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks import jobs, peers, report
+from benchmarks.crew import Stalled
+from benchmarks.environment import PINS, peers_python
+from benchmarks.scripts import terms
+from benchmarks.trials import Trials, needs_torchft
+from seawall.sandbox.cluster import Sandbox
+from seawall.sandbox.errors import SandboxError
+
+SECTIONS = ("kill", "frozen", "step", "short", "notice", "join", "plain")
+EXTRA_SECTIONS = ("cold",)
+
+
+def settings() -> dict[str, str]:
+    def pairs(values: dict[str, Any]) -> list[str]:
+        return [f"{name}={value}" for name, value in values.items()]
+
+    torchft = next(line for line in PINS.read_text().splitlines() if line.startswith("torchft"))
+    words = {
+        "Model": [
+            f"{terms.LAYERS} x Linear({terms.WIDTH}, {terms.WIDTH})",
+            "Adam",
+            f"global batch {terms.BATCH_SIZE}",
+            f"{terms.WORKERS} workers of one thread",
+            f"width {terms.SHORT_WIDTH} for the short step",
+        ],
+        "Seawall": [
+            f"workerTimeoutSeconds={jobs.WORKER_TIMEOUT_SECONDS}",
+            f"checkpoint.intervalSeconds={jobs.CHECKPOINT_INTERVAL_SECONDS}",
+            "retry budgets of 1000",
+        ],
+        "DDP": ["gradient_as_bucket_view=True", "init_sync=False"],
+        "torchrun": [
+            *peers.TORCHRUN_FLAGS,
+            *peers.TORCHRUN_FORK_FLAGS,
+            *pairs(peers.TORCHRUN_VARIABLES),
+            f"a local checkpoint every {terms.CHECKPOINT_EVERY_STEPS} steps",
+        ],
+        "torchft": [
+            torchft,
+            *pairs(terms.TORCHFT_LIGHTHOUSE),
+            f"heartbeat_interval={terms.TORCHFT_HEARTBEAT_SECONDS} s",
+            f"ProcessGroupGloo(timeout={terms.TORCHFT_COLLECTIVE_SECONDS} s)",
+            "use_async_quorum=True",
+            "PGTransport",
+        ],
+    }
+    return {name: ", ".join(each) for name, each in words.items()}
+
+
+def conditions() -> dict[str, Any]:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    machine = (
+        f"{psutil.cpu_count()} cores ({next(models, platform.machine())}), "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, Python {platform.python_version()}, "
+        f"torch {importlib.metadata.version('torch')}"
+    )
+    date = datetime.date.today().isoformat()
+    return {"machine": machine, "date": date, "busy_percent_before": psutil.cpu_percent(1)}
+
+
+def measure(sections: list[str], count: int, directory: Path, output: Path) -> None:
+    """Saves after every trial. Sections that this run leaves out keep their earlier results."""
+    results = report.read(output) or {"sections": {}}
+    results["settings"], taken, started = settings(), conditions(), time.monotonic()
+    for name, text in results["settings"].items():
+        print(f"{name}: {text}")
+    with contextlib.ExitStack() as stack:
+        sandbox = stack.enter_context(Sandbox(directory / "sandbox")).up(nodes=jobs.NODES)
+        trials = Trials(sections, directory, sandbox, stack)
+
+        def save(phase: str, trial: int) -> None:
+            for name, samples in trials.samples.items():
+                rounded = {series: [round(each, 6) for each in values] for series, values in samples.items()}
+                results["sections"][name] = taken | {"samples": rounded}
+            output.parent.mkdir(parents=True, exist_ok=True)
+            output.write_text(json.dumps(results, indent=2) + "\n")
+            print(f"{time.monotonic() - started:5.0f} s  {phase}: trial {trial + 1} of {count}", flush=True)
+
+        trials.run(count, save)
+
+
+def main() -> None:
+    known = ", ".join(SECTIONS + EXTRA_SECTIONS)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.recovery", description=__doc__)
+    parser.add_argument("--only", default=",".join(SECTIONS), help=f"sections, with commas between: {known}")
+    parser.add_argument("--trials", type=int, default=10)
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default=report.RECOVERY,
+        help="another file leaves the docs and the chart alone",
+    )
+    parser.add_argument("--keep-logs", action="store_true")
+    options = parser.parse_args()
+    sections = options.only.split(",")
+    if unknown := set(sections) - {*SECTIONS, *EXTRA_SECTIONS}:
+        parser.error(f"--only has no section {min(unknown)!r}. Choose from: {known}.")
+    if options.trials < 1:
+        parser.error("--trials must be at least 1.")
+    if needs_torchft(sections):
+        peers_python()
+    directory = Path(tempfile.mkdtemp(prefix="seawall-bench-"))
+    try:
+        measure(sections, options.trials, directory, options.output)
+    except (Stalled, SandboxError) as error:
+        sys.exit(f"{error} The logs are in {directory}, and finished trials in {options.output}.")
+    if options.keep_logs:
+        print(f"The logs are in {directory}.")
+    else:
+        shutil.rmtree(directory)
+    report.show(report.read(options.output))
+    if options.output == report.RECOVERY:
+        report.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+"""Rewrites docs/benchmarks.md's figures and chart from saved results: `python -m benchmarks.report`."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks import chart, targets
+from benchmarks.environment import ROOT
+from benchmarks.scripts.terms import WORKERS
+from benchmarks.targets import Samples, duration
+
+RECOVERY = ROOT / "benchmarks" / "results" / "recovery.json"
+CHECKPOINTS = RECOVERY.with_name("checkpoints.json")
+PAGE = ROOT / "docs" / "benchmarks.md"
+CHART = ROOT / "docs" / "images" / "recovery.svg"
+BUSY_PERCENT = 20
+
+Results = dict[str, Any]
+
+
+def read(file: Path) -> Results:
+    return json.loads(file.read_text()) if file.exists() else {}
+
+
+def samples_of(results: Results) -> Samples:
+    return {name: section["samples"] for name, section in results["sections"].items()}
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Markdown, padded so that it reads in a terminal too."""
+    lines = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def recovery_figures(results: Results) -> list[str]:
+    samples, words = samples_of(results), {True: "met", False: "**missed**", None: ""}
+    runs: dict[str, list[str]] = {}
+    for name, section in results["sections"].items():
+        busy = section["busy_percent_before"]
+        warning = f" **The machine was {busy:.0f}% busy beforehand.**" if busy > BUSY_PERCENT else ""
+        runs.setdefault(f"Measured on {section['date']} with {section['machine']}.{warning}", []).append(name)
+    return [
+        *(text if len(runs) == 1 else f"{', '.join(names)}: {text}" for text, names in runs.items()),
+        table(("Measure", "Contender", "Median", "Quartiles", "Range", "Trials"), targets.figures(samples)),
+        table(
+            ("Comparison", "Measured", "Target", "Verdict"),
+            ((*each[:3], words[each.met]) for each in targets.verdicts(samples)),
+        ),
+    ]
+
+
+def checkpoint_figures(results: Results) -> list[str]:
+    comparison = results["comparison"]
+    size_mb = comparison["size_mb"]
+    stalls = comparison["stall_seconds"] | {"seawall, first save": comparison["first_stall_seconds"]}
+    transfers = comparison["transfer_seconds"].items()
+    parts = [
+        f"{size_mb:.0f} MB of state, medians of {results['rounds']} rounds, with {results['machine']}.",
+        table(("Save", "Training stalls for"), ((name, duration(each)) for name, each in stalls.items())),
+        table(
+            ("Transfer", "Time", "Rate"),
+            ((name, duration(each), f"{size_mb / each:.0f} MB/s") for name, each in transfers),
+        ),
+        table(("Comparison", "Measured"), ((name, f"{r:.2f}") for name, r in comparison["ratios"].items())),
+    ]
+    if scaling := results["scaling"]:
+        header = [name.rpartition("_")[0].replace("_", " ").capitalize() for name in scaling[0]]
+        rows = (
+            [
+                duration(value) if name.endswith("seconds") else f"{value:.0f} MB"
+                for name, value in row.items()
+            ]
+            for row in scaling
+        )
+        parts += ["By size, with the peak memory of each part:", table(header, rows)]
+    return parts
+
+
+def fill(page: str, name: str, parts: Iterable[str]) -> str:
+    begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
+    before, _, rest = page.partition(begin)
+    _, found, after = rest.partition(end)
+    if not found:
+        raise ValueError(f"{PAGE.name} has no place for the {name}. Put back the lines {begin} and {end}.")
+    return "\n\n".join((before + begin, *parts, end + after))
+
+
+def show(results: Results) -> None:
+    print("", *recovery_figures(results), sep="\n\n")
+
+
+def publish(recovery: Results, checkpoints: Results, *, page: Path = PAGE, image: Path = CHART) -> None:
+    text = page.read_text()
+    if recovery:
+        parts = recovery_figures(recovery)
+        machine = next(iter(recovery["sections"].values()))["machine"]
+        caption = f"{WORKERS} workers on {machine.partition(' (')[0]}, gloo over loopback."
+        if chart.draw(samples_of(recovery), caption, image):
+            parts.insert(0, f"![Seconds from a fault to the next finished step](images/{image.name})")
+        text = fill(text, "recovery figures", parts)
+        text = fill(text, "settings", [table(("Part", "Settings"), recovery["settings"].items())])
+    if checkpoints:
+        text = fill(text, "checkpoint figures", checkpoint_figures(checkpoints))
+    page.write_text(text)
+
+
+def main() -> None:
+    publish(read(RECOVERY), read(CHECKPOINTS))
+    print(f"\nUpdated {PAGE.relative_to(ROOT)}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The training scripts that are measured. Only `elastic` imports Seawall."""

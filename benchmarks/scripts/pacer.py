@@ -1,0 +1,54 @@
+"""A script's line to the harness: it takes orders, stamps steps and faults, and sleeps between trials."""
+
+import json
+import os
+import socket
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+from benchmarks.scripts.terms import Order
+
+
+class Pacer:
+    def __init__(
+        self, address: str, *, idle: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> None:
+        """Returns with the first order. Every wait for one is inside `idle()`."""
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(address)
+        self._orders, self._reports = connection.makefile("rb"), connection.makefile("wb", 1 << 16)
+        self._idle, self._order, self._counted = idle, Order(), 0
+        pod, node = os.environ.get("BENCH_POD"), os.environ.get("BENCH_NODE")
+        self.report("hello", pid=os.getpid(), pod=pod, node=node)
+        self.park()
+
+    def report(self, kind: str, **values: object) -> None:
+        self._reports.write(json.dumps({"kind": kind, **values}).encode() + b"\n")
+
+    def park(self) -> None:
+        self.report("parked")
+        self._reports.flush()
+        with self._idle():
+            line = self._orders.readline()
+        if not line:
+            os._exit(0)
+        self._order, self._counted = Order(**json.loads(line)), 0
+
+    def fault_point(self, step: int) -> None:
+        """Every script calls this between its forward and backward passes."""
+        if step == self._order.fault_step:
+            self.report("fault", step=step, at=time.monotonic())
+            self._reports.flush()
+            for pid in (*self._order.companions, os.getpid()):
+                os.kill(pid, self._order.signal)
+
+    def finished(self, step: int, *, rank: int | None, size: int) -> None:
+        """Every script calls this after its optimizer's step."""
+        self.report("step", step=step, at=time.monotonic(), rank=rank, size=size)
+        order = self._order
+        self._counted += size == order.size
+        if self._counted >= order.count if order.until is None else step >= order.until:
+            self.park()
+        elif not order.batched:
+            self._reports.flush()

@@ -1,0 +1,33 @@
+"""What the harness and the scripts agree on. It imports no torch."""
+
+from dataclasses import dataclass, field
+
+LOOPBACK = "127.0.0.1"
+WORKERS = 4
+LAYERS = 5
+BATCH_SIZE = 96
+WIDTH = 1000
+SHORT_WIDTH = 128
+CHECKPOINT_EVERY_STEPS = 5
+
+TORCHFT_LIGHTHOUSE = {
+    "min_replicas": WORKERS - 1,
+    "quorum_tick_ms": 10,
+    "heartbeat_timeout_ms": 100,
+    "join_timeout_ms": 2000,
+}
+TORCHFT_HEARTBEAT_SECONDS = 0.025
+TORCHFT_COLLECTIVE_SECONDS = 0.4
+
+
+@dataclass(frozen=True)
+class Order:
+    """Train until step `until` has finished, or until `count` steps have finished with `size` workers."""
+
+    until: int | None = None
+    size: int | None = None
+    count: int = 0
+    batched: bool = False  # report only at the end, so that the harness sleeps meanwhile
+    fault_step: int | None = None  # in this step, send `signal` to `companions` and then to oneself
+    signal: int = 0
+    companions: list[int] = field(default_factory=list)

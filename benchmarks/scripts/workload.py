@@ -1,0 +1,67 @@
+"""The model, data and optimizer that every contender trains."""
+
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
+
+from benchmarks.scripts.terms import BATCH_SIZE, LAYERS, LOOPBACK
+
+SAMPLES = BATCH_SIZE * 10
+
+
+class Workload:
+    def __init__(self, width: int) -> None:
+        torch.manual_seed(0)
+        # Adam's moments decay into denormals, which would slow whichever contender has run longest.
+        torch.set_flush_denormal(True)
+        layers = (layer for _ in range(LAYERS) for layer in (nn.ReLU(), nn.Linear(width, width)))
+        self.model = nn.Sequential(*list(layers)[1:])
+        self.optimizer = torch.optim.Adam(self.model.parameters(), lr=1e-4)
+        self.dataset = TensorDataset(torch.randn(SAMPLES, width), torch.randn(SAMPLES, width))
+        self._order = torch.randperm(SAMPLES)
+
+    def share(self, step: int, rank: int, size: int) -> list[Tensor]:
+        start = step * BATCH_SIZE % SAMPLES
+        rows = self._order[start : start + BATCH_SIZE].tensor_split(size)[rank]
+        return [tensor.index_select(0, rows) for tensor in self.dataset.tensors]
+
+    def loss(self, batch: Sequence[Tensor], wrapper: nn.Module | None = None) -> Tensor:
+        inputs, targets = batch
+        return nn.functional.mse_loss((wrapper or self.model)(inputs), targets)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+
+
+class FlatGradient:
+    """One bucket for the whole model, filled with the one copy that DDP makes too."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._parameters = list(model.parameters())
+        self._flat = torch.zeros(sum(each.numel() for each in self._parameters))
+        self._views = self._flat.split([each.numel() for each in self._parameters])
+
+    def gather(self) -> Tensor:
+        """Afterwards every `.grad` is a view of the result."""
+        for parameter, view in zip(self._parameters, self._views, strict=True):
+            assert parameter.grad is not None
+            parameter.grad = view.view_as(parameter).copy_(parameter.grad)
+        return self._flat
+
+
+def loopback_store() -> dist.TCPStore:
+    """Left to itself, a TCPStore listens on every address."""
+    listener = socket.create_server((LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )

@@ -1,0 +1,116 @@
+"""Turns samples into the rows of the figures table, and judges each target."""
+
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from benchmarks.measures import quartiles
+
+Samples = Mapping[str, Mapping[str, Sequence[float]]]  # by section, then by series
+
+# A measure's title, and its rows as (label, section, series).
+MEASURES = {
+    "Worker killed, to the next finished step": (
+        ("Seawall", "kill", "seawall"),
+        ("Seawall, rank 0", "kill", "seawall, rank 0"),
+        ("Seawall, other ranks", "kill", "seawall, other ranks"),
+        ("torchft", "kill", "torchft"),
+        ("torchft, rank 0", "kill", "torchft, rank 0"),
+        ("torchft, other ranks", "kill", "torchft, other ranks"),
+        ("torchrun", "kill", "torchrun"),
+        ("torchrun, rank 0", "kill", "torchrun, rank 0"),
+        ("torchrun, other ranks", "kill", "torchrun, other ranks"),
+        ("torchrun without forking", "cold", "torchrun"),
+        ("Floor", "kill", "floor"),
+    ),
+    "Worker frozen, to the next finished step": (("Seawall", "frozen", "seawall"),),
+    "Steps lost": (
+        ("Seawall, killed", "kill", "seawall, steps lost"),
+        ("Seawall, frozen", "frozen", "seawall, steps lost"),
+        ("torchft", "kill", "torchft, steps lost"),
+        ("torchrun", "kill", "torchrun, steps lost"),
+    ),
+    "Healthy step": (("Seawall", "step", "seawall"), ("DDP", "step", "ddp"), ("torchft", "step", "torchft")),
+    "Short healthy step": (
+        ("Seawall", "short", "seawall"),
+        ("DDP", "short", "ddp"),
+        ("torchft", "short", "torchft"),
+    ),
+    "Extra pause for a notice": (("Seawall", "notice", "seawall"), ("One step", "notice", "one step")),
+    "Extra pause for a join": (
+        ("Seawall", "join", "seawall"),
+        ("One broadcast of the state", "join", "broadcast"),
+        ("One send of it, to one peer", "join", "send"),
+    ),
+    "Plain script, trainer killed, to the next finished step": (
+        ("Seawall", "plain", "seawall"),
+        ("torchrun", "plain", "torchrun"),
+    ),
+}
+
+# A target's title, its section, the two series whose medians are divided, and the bound on that.
+RATIOS = (
+    ("Worker killed: torchrun / Seawall", "kill", "torchrun", "seawall", "at least", 20),
+    ("Worker killed: torchft / Seawall", "kill", "torchft", "seawall", "at least", 1.5),
+    ("Worker killed: Seawall / floor", "kill", "seawall", "floor", "at most", 2),
+    ("Healthy step: Seawall / DDP", "step", "seawall", "ddp", "at most", 1.03),
+    ("Short healthy step: Seawall / DDP", "short", "seawall", "ddp", None, None),
+    ("Notice: extra pause / one step", "notice", "seawall", "one step", "under", 1),
+    ("Join: extra pause / one broadcast", "join", "seawall", "broadcast", "at most", 1.5),
+    ("Plain script: torchrun / Seawall", "plain", "torchrun", "seawall", "at least", 4),
+)
+
+
+class Verdict(NamedTuple):
+    title: str
+    measured: str
+    target: str
+    met: bool | None  # None where a figure is only shown
+
+
+def duration(seconds: float) -> str:
+    if abs(seconds) >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1000:.{1 if abs(seconds) < 0.1 else 0}f} ms"
+
+
+def figures(samples: Samples) -> Iterator[tuple[str, ...]]:
+    """Measure, contender, median, quartiles, range and number of trials."""
+    for title, rows in MEASURES.items():
+        for label, section, series in rows:
+            if values := samples.get(section, {}).get(series):
+                show = "{:g}".format if series.endswith("steps lost") else duration
+                low, median, high = map(show, quartiles(values))
+                extremes = f"{show(min(values))} to {show(max(values))}"
+                yield title, label, median, f"{low} to {high}", extremes, str(len(values))
+                title = ""
+
+
+def verdicts(samples: Samples) -> Iterator[Verdict]:
+    median = statistics.median
+    for title, section, above, below, relation, bound in RATIOS:
+        if section in samples:
+            ratio = median(samples[section][above]) / median(samples[section][below])
+            if bound is None:
+                yield Verdict(title, f"{ratio:.3g}", "none", None)
+            else:
+                met = {"at least": ratio >= bound, "at most": ratio <= bound, "under": ratio < bound}
+                yield Verdict(
+                    title,
+                    f"{ratio:.3f}" if ratio < 2 else f"{ratio:.1f}",
+                    f"{relation} {bound}",
+                    met[relation],
+                )
+    if frozen := samples.get("frozen"):
+        timeout = median(frozen["timeout"])
+        beyond = median(frozen["seawall"]) - timeout
+        title = f"Worker frozen: time beyond a workerTimeoutSeconds of {timeout:g}"
+        yield Verdict(title, duration(beyond), "within 1 s", abs(beyond) <= 1)
+    if lost := [
+        n for name in ("kill", "frozen") for n in samples.get(name, {}).get("seawall, steps lost", ())
+    ]:
+        yield Verdict(f"Steps lost, in all {len(lost)} losses", f"{sum(lost):g}", "0", not any(lost))
+    if kill := samples.get("kill"):
+        leader, (_, _, others) = median(kill["seawall, rank 0"]), quartiles(kill["seawall, other ranks"])
+        target = f"at most {duration(others)}, the other ranks' upper quartile"
+        yield Verdict("Rank 0 killed: median", duration(leader), target, leader <= others)

@@ -1,0 +1,176 @@
+"""The order of play: which contenders a section needs, and how they take turns."""
+
+import contextlib
+import functools
+import signal
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from benchmarks import jobs, peers
+from benchmarks.crew import Crew
+from benchmarks.environment import peers_python
+from benchmarks.measures import Recovery
+from benchmarks.scripts.terms import SHORT_WIDTH, WIDTH, WORKERS
+from seawall.sandbox.cluster import Sandbox
+
+STEPS_PER_TRIAL = {"step": 10, "short": 50}
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+C = TypeVar("C", bound=Closable)
+
+
+class Trials:
+    """Starts each contender when it is first needed, and keeps it until `stack` closes."""
+
+    def __init__(
+        self, sections: Collection[str], directory: Path, sandbox: Sandbox, stack: contextlib.ExitStack
+    ) -> None:
+        self.samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        self._sections, self._directory, self._sandbox, self._stack = sections, directory, sandbox, stack
+        self._fork_server = directory / "fork.sock"
+
+    def _keep(self, contender: C) -> C:
+        self._stack.callback(contender.close)
+        return contender
+
+    @functools.cached_property
+    def _zygote(self) -> peers.Zygote:
+        python, modules = (
+            (peers_python(), ["torchft"]) if needs_torchft(self._sections) else (sys.executable, [])
+        )
+        return self._keep(peers.Zygote(python, self._directory / "peers.log", *modules))
+
+    @functools.cached_property
+    def _warm_fork_server(self) -> Path:
+        self._keep(jobs.ForkServer(self._fork_server, self._directory / "fork-server.log"))
+        return self._fork_server
+
+    @functools.cached_property
+    def _seawall(self) -> jobs.ElasticJob:
+        return self._keep(jobs.ElasticJob(self._directory, self._sandbox, self._warm_fork_server, WIDTH))
+
+    @functools.cached_property
+    def _torchft(self) -> peers.Torchft:
+        return self._keep(peers.Torchft(self._directory, self._zygote, WIDTH))
+
+    @functools.cached_property
+    def _floor(self) -> peers.Floor:
+        return self._keep(peers.Floor(self._directory, self._zygote))
+
+    @functools.cached_property
+    def _plain(self) -> jobs.PlainJob:
+        return self._keep(jobs.PlainJob(self._directory, self._sandbox))
+
+    @functools.cached_property
+    def _torchrun(self) -> peers.Torchrun:
+        return self._start_torchrun(fork=True)
+
+    @functools.cached_property
+    def _cold_torchrun(self) -> peers.Torchrun:
+        return self._start_torchrun(fork=False)
+
+    def _start_torchrun(self, *, fork: bool) -> peers.Torchrun:
+        torchrun = self._keep(peers.Torchrun(self._directory, fork=fork))
+        torchrun.assemble()
+        return torchrun
+
+    def run(self, trials: int, after_each: Callable[[str, int], None]) -> None:
+        if needs_torchft(self._sections):
+            _ = self._zygote  # it imports while Seawall's first pods start
+        for section in STEPS_PER_TRIAL:
+            if section in self._sections:
+                self._healthy_steps(section, trials, after_each)
+        for trial in range(trials if set(self._sections) - set(STEPS_PER_TRIAL) else 0):
+            self._seawall_faults(trial)
+            self._other_faults(trial)
+            after_each("faults", trial)
+
+    def _healthy_steps(self, section: str, trials: int, after_each: Callable[[str, int], None]) -> None:
+        directory = self._directory
+        with contextlib.ExitStack() as stack:
+
+            def briefly(crew: Crew) -> Crew:
+                return stack.enter_context(contextlib.closing(crew))
+
+            crews: dict[str, Crew]
+            if section == "step":
+                crews = {"seawall": self._seawall, "torchft": self._torchft}
+                crews["ddp"] = briefly(peers.Ddp(directory, self._zygote, WIDTH))
+            else:
+                job = jobs.ElasticJob(directory, self._sandbox, self._warm_fork_server, SHORT_WIDTH)
+                crews = {"seawall": briefly(job)}
+                crews["torchft"] = briefly(peers.Torchft(directory, self._zygote, SHORT_WIDTH))
+                crews["ddp"] = briefly(peers.Ddp(directory, self._zygote, SHORT_WIDTH))
+            turns = list(crews.items())
+            for trial in range(trials):
+                for name, crew in turns[trial % 3 :] + turns[: trial % 3]:
+                    self.samples[section][name].append(crew.step_seconds(STEPS_PER_TRIAL[section]))
+                after_each(section, trial)
+
+    def _note(self, section: str, name: str, recovery: Recovery, rank: int | None = None) -> None:
+        if section in self._sections:
+            samples = self.samples[section]
+            samples[name].append(recovery.seconds)
+            samples[f"{name}, steps lost"].append(recovery.lost_steps)
+            if rank is not None:
+                samples[f"{name}, {'other ranks' if rank else 'rank 0'}"].append(recovery.seconds)
+
+    def _seawall_faults(self, trial: int) -> None:
+        """Each loss leaves the job a worker short, and the join that follows the trial's first is timed."""
+        wanted, join = self._sections, "join" in self._sections
+
+        def refill() -> None:
+            nonlocal join
+            if join:
+                self.samples["join"]["seawall"].append(self._seawall.join()[0])
+            else:
+                self._seawall.refill()
+            join = False
+
+        ranks = (0, 1 + trial % (WORKERS - 1))
+        for rank in (ranks[::-1] if trial % 2 else ranks) if "kill" in wanted else ():
+            self._note("kill", "seawall", self._seawall.lose(rank, signal.SIGKILL), rank)
+            refill()
+        if "frozen" in wanted:
+            self._note("frozen", "seawall", self._seawall.lose(trial % WORKERS, signal.SIGSTOP))
+            self.samples["frozen"]["timeout"].append(jobs.WORKER_TIMEOUT_SECONDS)
+            refill()
+        if "notice" in wanted or join:
+            pause, ordinary = self._seawall.preempt(trial % WORKERS)
+            if "notice" in wanted:
+                self.samples["notice"]["seawall"].append(pause)
+                self.samples["notice"]["one step"].append(ordinary)
+            refill()
+
+    def _other_faults(self, trial: int) -> None:
+        wanted, rank = set(self._sections), 0 if trial % 2 else 1 + trial // 2 % (WORKERS - 1)
+        if "kill" in wanted:
+            self._note("kill", "torchft", self._torchft.kill(rank), rank)
+        if wanted & {"kill", "join"}:
+            floor = self._floor.trial()
+            for section, name, task in (
+                ("kill", "floor", "regroup"),
+                ("join", "broadcast", "broadcast"),
+                ("join", "send", "send"),
+            ):
+                if section in wanted:
+                    self.samples[section][name].append(floor[task])
+        if wanted & {"kill", "plain"}:
+            recovery = self._torchrun.kill(rank)
+            self._note("kill", "torchrun", recovery, rank)
+            self._note("plain", "torchrun", recovery)
+        if "plain" in wanted:
+            self._note("plain", "seawall", self._plain.kill_trainer(rank))
+        if "cold" in wanted:
+            self._note("cold", "torchrun", self._cold_torchrun.kill(rank))
+
+
+def needs_torchft(sections: Collection[str]) -> bool:
+    return bool({"kill", "step", "short"} & set(sections))
