@@ -155,6 +155,8 @@ class Machine:
         }
         if state.mode is job.effective_mode:
             job.established = max([job.established, *(each.standpoint.settled for each in state.trainers)])
+        batch_sizes = (trainer.standpoint.batch_size for trainer in state.trainers)
+        job.batch_size = next(filter(None, batch_sizes), job.batch_size)
         self._hear_saves(state)
 
     def _hear_saves(self, state: WorkerState) -> None:

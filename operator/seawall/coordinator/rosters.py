@@ -61,6 +61,7 @@ class Field:
     workers: Mapping[str, Worker]
     established: int  # the latest roster in which anyone has settled
     now: float
+    batch_size: int | None = None  # the world size must divide it
 
     def trainer(self, member: Member) -> TrainerState | None:
         worker = self.workers.get(member.pod)
@@ -159,10 +160,14 @@ def is_stale(field: Field, worker: Worker, local_rank: int) -> bool:
     return not seated and (trainer.seat is None or trainer.seat.roster < field.established)
 
 
-def _usable_size(workers: int, rules: Rules) -> int:
-    size = min(workers, rules.max_workers)
-    size -= size % rules.multiple_of
-    return size if size >= rules.min_workers else 0
+def usable_size(workers: int, field: Field) -> int:
+    rules, batch_size = field.rules, field.batch_size
+    most = min(workers, rules.max_workers)
+    sizes = range(most - most % rules.multiple_of, rules.min_workers - 1, -rules.multiple_of)
+    if batch_size is None:
+        return sizes[0] if sizes else 0
+    processes = max([1, *(len(worker.trainers) for worker in field.workers.values())])
+    return next((size for size in sizes if batch_size % (size * processes) == 0), 0)
 
 
 def _pods(members: Iterable[Member]) -> list[str]:
@@ -174,11 +179,11 @@ def _after_loss(field: Field) -> Change | None:
     if holders:
         # They alone finish the step in flight. Joiners follow in the next roster.
         size = len(_pods(holders))
-        return Change(tuple(holders), urgent=True, paused=_usable_size(size, field.rules) != size)
+        return Change(tuple(holders), urgent=True, paused=usable_size(size, field) != size)
     if _last_save_pending(field):
         return None
     pool = _candidates(field)
-    chosen = pool[: _usable_size(len(pool), field.rules)]
+    chosen = pool[: usable_size(len(pool), field)]
     return Change(_seats(field, chosen), urgent=True) if chosen else None
 
 
@@ -262,7 +267,7 @@ def _seats(field: Field, workers: Iterable[Worker]) -> tuple[Member, ...]:
 def _planned_in_place(field: Field) -> Change | None:
     lineup = field.lineup
     pool = [w for w in _candidates(field) if not field.finishing or w.pod in lineup.ranks]
-    size = _usable_size(len(pool), field.rules)
+    size = usable_size(len(pool), field)
     staying = [worker for worker in pool if worker.pod in lineup.ranks]
     chosen = pool[:size] if size else staying or pool
     if not chosen:
@@ -283,7 +288,7 @@ def _planned_in_place(field: Field) -> Change | None:
 
 def _planned_restart(field: Field) -> Change | None:
     pool = _candidates(field)
-    chosen = pool[: _usable_size(len(pool), field.rules)]
+    chosen = pool[: usable_size(len(pool), field)]
     if not any(worker.pod in field.lineup.ranks for worker in chosen):
         return Change((), urgent=False)  # the members save; newcomers then resume from that
     return Change(_seats(field, chosen), urgent=False)

@@ -50,6 +50,7 @@ class JobState:
     listed: bool = False  # the controller has shown the job's pods
     gathering: bool = True  # agents get time to reconnect before they are judged
     established: int = 0
+    batch_size: int | None = None  # the world size must divide it
     released: int = 0
     broken_at: float | None = None
     fruitless_rosters: int = 0  # given up in a row, with no death and no step between them
@@ -93,7 +94,8 @@ class JobState:
         return self.mode or Mode.PLAIN
 
     def survey(self) -> Field:
-        return Field(self.effective_mode, self.rules, self.lineup, self.workers, self.established, self.now)
+        mode, batch_size = self.effective_mode, self.batch_size
+        return Field(mode, self.rules, self.lineup, self.workers, self.established, self.now, batch_size)
 
     def members(self) -> list[Worker]:
         return [self.workers[pod] for pod in self.lineup.ranks if pod in self.workers]

@@ -147,6 +147,12 @@ def _waiting_for(job: JobState, now_doing: Activity, views: dict[str, WorkerView
         )
     ready = sum(view.standing in (Standing.ACTIVE, Standing.SPARE) for view in views.values())
     loading = sum(view.connected and view.standing is Standing.STARTING for view in views.values())
+    if job.batch_size and ready >= job.rules.min_workers and not rosters.usable_size(ready, job.survey()):
+        return (
+            f"Waiting for a size that keeps the batch: {ready} workers are ready, and no allowed number "
+            f"of them has processes that divide the global batch of {job.batch_size}. Add capacity, or "
+            "change spec.workers or the batch."
+        )
     what = "workers to load" if ready + loading >= job.rules.min_workers else "capacity"
     return f"Waiting for {what}: {ready} of at least {job.rules.min_workers} workers are ready."
 

@@ -63,6 +63,7 @@ class Standpoint:
     error: str = ""  # ... and why
     leader: bool = False
     total_steps: int | None = None
+    batch_size: int | None = None  # a global batch that it can only share out in equal parts
 
 
 @dataclass(frozen=True)
