@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from seawall.training.directory import Directory as Directory
     from seawall.training.errors import CheckpointCorrupt as CheckpointCorrupt
     from seawall.training.errors import CheckpointMismatch as CheckpointMismatch
     from seawall.training.errors import CheckpointMissing as CheckpointMissing
@@ -15,15 +16,18 @@ if TYPE_CHECKING:
     from seawall.training.job import Job as Job
     from seawall.training.job import Step as Step
     from seawall.training.job import join as join
+    from seawall.training.streams import Stream as Stream
 
 _HOMES = {
     "CheckpointCorrupt": "errors",
     "CheckpointMismatch": "errors",
     "CheckpointMissing": "errors",
+    "Directory": "directory",
     "Job": "job",
     "Misuse": "errors",
     "SeawallError": "errors",
     "Step": "job",
+    "Stream": "streams",
     "join": "job",
 }
 

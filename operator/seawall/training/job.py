@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from seawall.protocol import local
 from seawall.protocol.control import Stage
 from seawall.protocol.terms import Mode
-from seawall.training import codec, evaluate, integrity, misuse, startup
+from seawall.training import codec, evaluate, integrity, misuse, startup, streams
 from seawall.training.backward import Backward, LossFunction
 from seawall.training.ballots import Ballot
 from seawall.training.errors import Interrupted, Misuse
@@ -26,6 +27,7 @@ from seawall.training.loader import Loader, Pieces
 from seawall.training.order import Order, derive
 from seawall.training.replica import Replica
 from seawall.training.seeds import reseed
+from seawall.training.shares import ShareLoader
 from seawall.training.standalone import StandaloneLink
 from seawall.training.team import Team
 from seawall.training.tracked import Tracked
@@ -89,6 +91,7 @@ class Job:
         self._vitals = Vitals(link.pulse, self.device)
         self._gate: Gate | None = None
         self._replica: Replica | None = None
+        self._order: Order | None = None  # of job.loader()
         self._in_loop = self._stop_wanted = False
         if mode is Mode.RESTART:
             startup.start_default_group(self._team, backend)
@@ -172,11 +175,21 @@ class Job:
             misuse.check_count(name, value, least=0)
         if sync is not None:
             raise Misuse(f"sync is {sync!r}. Leave it out: gradients are all-reduced at every step.")
-        length = misuse.dataset_length(dataset, "job.steps")
-        order = Order(length, int(batch_size), bool(shuffle), int(seed), bool(drop_last))
+        dataset, order = streams.arrange(
+            dataset,
+            "job.steps",
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=drop_last,
+            num_workers=num_workers,
+        )
+        if order.stream and epochs is not None:
+            raise Misuse("A stream has no epochs. Pass max_steps, or end the loop with job.stop().")
         if not order.steps_per_epoch:
             raise Misuse(
-                f"The dataset's {length} samples make no batch of {batch_size}. Lower it, or unset drop_last."
+                f"The dataset's {order.length} samples make no batch of {batch_size}. "
+                "Lower it, or unset drop_last."
             )
         misuse.check_tracked(self._tracked, self.device)
         limits = [
@@ -194,6 +207,8 @@ class Job:
                 "A job has one loop: job.steps() or job.restore() was called before. Pass epochs= to job.steps(), "
                 "and switch between phases by step.number."
             )
+        if self._tracked.directories() and self._tracked.sharded:
+            raise Misuse("A seawall.Directory cannot be tracked beside a sharded model. Track the objects.")
         codec.encode(self._tracked.state_dict())  # refuses now what could not be saved later
         self._team.state = self._replica = Replica(self._link, self._tracked, self._vitals, feed)
         self._replica.may_rehearse = self._team.mode is Mode.IN_PLACE and self._link.supervised
@@ -287,17 +302,80 @@ class Job:
         with self._vitals.busy(seconds):
             yield
 
-    def restore(self) -> int:
+    def loader(
+        self,
+        dataset: Any,
+        *,
+        batch_size: int,
+        micro_batch_size: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: int = 0,
+    ) -> ShareLoader:
+        """For a script that keeps its own loop: this rank's micro-batches, from the restored step on.
+
+        `batch_size` is the global batch. Ranks get equal shares of whole batches, so from now on the job
+        uses only sizes that divide it.
+        """
+        if self._team.mode is Mode.IN_PLACE:
+            raise Misuse("job.loader() needs seawall.join(in_place=False). Otherwise use job.steps().")
+        misuse.check_count("batch_size", batch_size, optional=False)
+        misuse.check_count("micro_batch_size", micro_batch_size)
+        for name, value in (("num_workers", num_workers), ("seed", seed)):
+            misuse.check_count(name, value, least=0, optional=False)
+        dataset, order = streams.arrange(
+            dataset,
+            "job.loader",
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=True,
+            num_workers=num_workers,
+        )
+        if not order.steps_per_epoch:
+            raise Misuse(f"The dataset's {order.length} samples make no batch of {batch_size}. Lower it.")
+        if self._order not in (None, order):
+            raise Misuse("job.loader() is for the one training set. Load other data with a DataLoader.")
+        self._keep_batch(order.batch_size)
+        self._order = order
+        if self._replica:
+            self._replica.follow(order)
+        return ShareLoader(
+            dataset,
+            order,
+            rank=self.rank,
+            world_size=self.world_size,
+            micro_batch_size=micro_batch_size,
+            collate_fn=collate_fn,
+            num_workers=num_workers,
+            device=self.device,
+            vitals=self._vitals,
+            steps_done=lambda: self._replica.step if self._replica else 0,
+        )
+
+    def _keep_batch(self, batch_size: int) -> None:
+        """The coordinator learns of the batch only now, so a job's first roster may have to be given up."""
+        self._link.stand(batch_size=int(batch_size))
+        if batch_size % self.world_size:
+            problem = f"{self.world_size} ranks cannot share a global batch of {batch_size} equally"
+            if not self._link.supervised:
+                raise Misuse(f"{problem}. Change one of the two.")
+            self._team.give_up(self._team.current, Interrupted(problem))
+
+    def restore(self, *, total_steps: int | None = None) -> int:
         """For a script that keeps its own loop: restores the tracked state, and returns the steps done."""
         if self._team.mode is Mode.IN_PLACE:
             raise Misuse("job.restore() needs seawall.join(in_place=False). Otherwise use job.steps().")
         gate = self._prepare(None, None)
-        self._enter(None)
-        self._pass(gate)
         assert self._replica is not None
+        if self._order:
+            self._replica.follow(self._order)
+        self._enter(total_steps)
+        self._pass(gate)
         return self._replica.step
 
-    def step_done(self) -> bool:
+    def step_done(self, loss: float | None = None) -> bool:
         """Call it on every rank after each optimizer step. Returns False once the job has been stopped.
 
         The state may be saved here, and the process ends here if the roster changes.
@@ -305,9 +383,19 @@ class Job:
         if self._gate is None or self._team.mode is Mode.IN_PLACE:
             raise Misuse("job.step_done() belongs after job.restore(), with seawall.join(in_place=False).")
         if self._in_loop:
-            self._gate.step_done()
-            self._pass(self._gate)
+            self._count_step(loss)
+            self._vote()
         return self._in_loop
+
+    def _count_step(self, loss: float | None) -> None:
+        assert self._gate is not None
+        self._vitals.loss = math.nan if loss is None else float(loss)
+        self._vitals.samples = self._order.batch_size // self.world_size if self._order else 0
+        self._gate.step_done()
+
+    def _vote(self) -> None:
+        assert self._gate is not None
+        self._pass(self._gate)
 
     def finish(self) -> None:
         """Call it on every rank after a loop of the script's own, to write the final checkpoint."""

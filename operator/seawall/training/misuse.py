@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset
 
 from seawall.training import codec
+from seawall.training.directory import Directory
 from seawall.training.errors import Misuse
 from seawall.training.tracked import Tracked
 
@@ -34,7 +35,7 @@ def dataset_length(dataset: Any, caller: str) -> int:
         kind = "an IterableDataset" if isinstance(dataset, IterableDataset) else f"a {type(dataset).__name__}"
         raise Misuse(
             f"{caller}() got {kind}, which cannot be indexed, so its samples cannot be shared out again after "
-            "a failure. Pass a map-style dataset, one with __len__ and __getitem__."
+            "a failure. Pass a map-style dataset, one with __len__ and __getitem__, or a seawall.Stream."
         )
     if not len(dataset):
         raise Misuse(f"{caller}() got an empty dataset. Check its path.")
@@ -43,6 +44,8 @@ def dataset_length(dataset: Any, caller: str) -> int:
 
 def check_in_place(name: str, obj: object) -> None:
     """Such modules hold on to a process group, which a regroup would pull from under them."""
+    if isinstance(obj, Directory):
+        raise Misuse(f"{name!r} is a seawall.Directory, which needs seawall.join(in_place=False).")
     parts = list(obj.modules()) if isinstance(obj, torch.nn.Module) else []
     if any(isinstance(part, DistributedDataParallel) for part in parts):
         raise Misuse(

@@ -55,6 +55,7 @@ class Order:
     shuffle: bool = True
     seed: int = 0
     drop_last: bool = False
+    stream: str = ""  # what the order of a stream depends on
 
     @property
     def steps_per_epoch(self) -> int:

@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from dataclasses import replace
 
 from seawall.protocol import wire
 from seawall.protocol.control import Seeded
@@ -14,6 +15,7 @@ from seawall.training.errors import CheckpointCorrupt, CheckpointMismatch, Inter
 from seawall.training.feed import Feed
 from seawall.training.group import Group
 from seawall.training.link import Link
+from seawall.training.order import Order
 from seawall.training.tracked import Tracked
 from seawall.training.vitals import Vitals
 
@@ -23,6 +25,7 @@ _DATA_SETTINGS = {
     "seed": "seed",
     "shuffle": "shuffle",
     "drop_last": "drop_last",
+    "extra": "the stream",
 }
 
 
@@ -45,6 +48,8 @@ class Replica:
         self.checkpoints = Checkpoints(link.request, tracked)
         self.sharded = tracked.sharded
         self.step = 0
+        self._order = feed.order if feed else None
+        self._inherited = DataPosition()  # stands in until a loop of the script's own has made its loader
         self.stopped = False
         self.stored: tuple[int, bool] | None = None  # the step, and `stopped`, that it loaded from the store
         self.may_rehearse = False  # as a joiner, it can leave again to compile
@@ -52,9 +57,8 @@ class Replica:
 
     @property
     def position(self) -> DataPosition:
-        if self._feed is None:
-            return DataPosition(self.step, stopped=self.stopped)
-        order = self._feed.order
+        if (order := self._order) is None:
+            return replace(self._inherited, step=self.step, stopped=self.stopped)
         epoch = order.epoch(self.step + 1)
         return DataPosition(
             self.step,
@@ -65,7 +69,14 @@ class Replica:
             order.seed,
             order.shuffle,
             order.drop_last,
+            {"stream": order.stream} if order.stream else {},
         )
+
+    def follow(self, order: Order) -> None:
+        """For `job.loader`, which may be called before the restore or after it."""
+        self._order = order
+        if self._inherited.step:
+            self._check_data(self._inherited)
 
     def seed(self, group: Group) -> bool:
         if not self._link.supervised:
@@ -99,7 +110,7 @@ class Replica:
             if (text := together(choice).highest("source")) is None:
                 return None
             source, outcome = wire.from_plain(Source, json.loads(text)), Ballot()
-            self._check_data(source)
+            self._check_data(source.position)
             try:
                 self.checkpoints.load(source)
             except CheckpointCorrupt:
@@ -108,12 +119,13 @@ class Replica:
                 return source
             damaged.append(source.name)
 
-    def _check_data(self, source: Source) -> None:
+    def _check_data(self, saved: DataPosition) -> None:
+        self._inherited = saved
         settings = self._link.introduction.settings.checkpoint
-        differences = data_differences(source.position, self.position)
+        differences = self._order and data_differences(saved, self.position)
         if differences and not (settings and settings.accept_data_change):
             raise CheckpointMismatch(
-                f"The checkpoint of step {source.position.step} was made with other data: {differences}. "
+                f"The checkpoint of step {saved.step} was made with other data: {differences}. "
                 "Undo the change; or set spec.checkpoint.acceptDataChange: true to go on from that step with "
                 "the new data; or set another spec.checkpoint.uri to start over."
             )
@@ -155,7 +167,8 @@ class Replica:
             group.retire(channel)
 
     def _take(self, position: DataPosition, micro_batch_size: int | None) -> None:
-        if differences := data_differences(position, self.position):
+        self._inherited = position
+        if self._order and (differences := data_differences(position, self.position)):
             raise CheckpointMismatch(
                 f"This worker's data is not that of the job's other workers: {differences}. "
                 "Give every pod the same dataset and arguments, and do not derive them from job.rank."

@@ -118,6 +118,11 @@ class Saver:
         leaving = set(check.told("leaving"))
         staying = [rank for rank in range(group.size) if rank not in leaving]
         writers = list(range(group.size)) if replica.sharded else _spread(staying or range(group.size))
+        if directories := replica.tracked.directories():
+            writers = [0]  # only the leader has the files
+            # Before this process's first step they are the restored ones, perhaps not even loaded yet.
+            for directory in directories if self._link.pulse.steps_here else ():
+                directory.refresh()
         self._snapshot_at = now
         if save.durable:
             self._uploaded_at, self._commit_before = now, self._link.situation.saves.commit

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from seawall.training import codec
+from seawall.training.directory import Directory
 from seawall.training.errors import CheckpointMismatch, Misuse
 
 _START_OVER = "Undo the change to the script, or set another spec.checkpoint.uri to start over."
@@ -21,6 +22,7 @@ class Tracked:
     def __init__(self) -> None:
         self.objects: dict[str, Any] = {}
         self.state: dict[Any, Any] = {}  # job.state
+        self.watched: list[Module] = []  # saved by a framework, but checked like the tracked ones
 
     def add(self, name: str, obj: Any) -> None:
         if not all(callable(getattr(obj, method, None)) for method in ("state_dict", "load_state_dict")):
@@ -34,9 +36,12 @@ class Tracked:
     def modules(self) -> list[Module]:
         return list(dict.fromkeys(obj for obj in self.objects.values() if isinstance(obj, Module)))
 
+    def directories(self) -> list[Directory]:
+        return [obj for obj in self.objects.values() if isinstance(obj, Directory)]
+
     def parameters(self) -> list[Parameter]:
         """Those of the modules and then those that only an optimizer has, each once."""
-        found = [parameter for module in self.modules() for parameter in module.parameters()]
+        found = [each for module in (*self.modules(), *self.watched) for each in module.parameters()]
         for obj in self.objects.values():
             if isinstance(obj, Optimizer):
                 found += _parameters_of(obj)
