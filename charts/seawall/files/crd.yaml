@@ -639,6 +639,31 @@ spec:
                   - time
                   - cause
                   - action
+              timeline:
+                description: The job's whole life in at most 100 marks, oldest first. Beyond that, the briefest
+                  spans are merged.
+                type: array
+                items:
+                  description: The job at one moment.
+                  type: object
+                  properties:
+                    time:
+                      description: When.
+                      type: string
+                      format: date-time
+                    activity:
+                      description: '`Starting`, `Training`, `Recovering`, `Waiting`, `Finishing` or `Suspended`,
+                        until the next mark. A job that has ended has a last mark of `Succeeded` or `Failed`.'
+                      type: string
+                    workers:
+                      description: Workers in the roster, until the next mark.
+                      type: integer
+                    step:
+                      description: The latest finished step.
+                      type: integer
+                  required:
+                  - time
+                  - activity
               recovery:
                 description: What a new operator process needs in order to carry on.
                 type: object

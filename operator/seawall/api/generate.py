@@ -15,6 +15,11 @@ FILES = {
     "charts/seawall/files/crd.yaml": "seawall.api.generate:crd_yaml",
     "charts/seawall/files/rbac.yaml": "seawall.api.generate:rbac_yaml",
     "crds/resilienttrainingjobs.seawall.dev.yaml": "seawall.api.generate:crd_yaml",
+    "charts/seawall/files/alerts.yaml": "seawall.telemetry.alerts:rules_yaml",
+    "charts/seawall/files/dashboards/fleet.json": "seawall.telemetry.dashboards:fleet_json",
+    "charts/seawall/files/dashboards/job.json": "seawall.telemetry.dashboards:job_json",
+    "docs/metrics.md": "seawall.telemetry.reference:page",
+    "examples/traces/spot.csv": "seawall.reliability.traces:example",
     "docs/resource.md": "seawall.api.reference:page",
 }
 

@@ -155,6 +155,20 @@ class Ledger(Model):
     """The moment up to which time is counted."""
 
 
+class Mark(Model):
+    """The job at one moment."""
+
+    time: AwareDatetime
+    """When."""
+    activity: str
+    """`Starting`, `Training`, `Recovering`, `Waiting`, `Finishing` or `Suspended`, until the next mark. A job
+    that has ended has a last mark of `Succeeded` or `Failed`."""
+    workers: int = 0
+    """Workers in the roster, until the next mark."""
+    step: int = 0
+    """The latest finished step."""
+
+
 class RecoveryStatus(Model):
     """What a new operator process needs in order to carry on."""
 
@@ -222,6 +236,8 @@ class Status(Model):
     """Where the files of the leader's `job.output_dir` are uploaded."""
     incidents: list[IncidentStatus] | None = None
     """The latest ten incidents, oldest first."""
+    timeline: list[Mark] | None = None
+    """The job's whole life in at most 100 marks, oldest first. Beyond that, the briefest spans are merged."""
     recovery: RecoveryStatus | None = None
 
     @property

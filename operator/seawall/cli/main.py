@@ -4,7 +4,18 @@ import importlib
 import sys
 
 # Each is the attribute `command` of the module `seawall.cli.<name>`.
-COMMANDS = ("checkpoints", "demo", "fetch", "sandbox")
+COMMANDS = (
+    "checkpoints",
+    "demo",
+    "fetch",
+    "logs",
+    "plan",
+    "report",
+    "sandbox",
+    "simulate",
+    "status",
+    "validate",
+)
 
 
 def main() -> None:

@@ -217,7 +217,9 @@ class Reconciler:
         status = build_status(
             seen, now, verdict=decision.verdict, roster_ceiling=ceiling, refusal=self._staffing.trouble
         )
-        around.metrics.observe_job(self._uid, status, None if job.status.finished else report)
+        # Counters show the stored ledger: the next leader starts from it, and a fall would read as a reset.
+        shown = status.model_copy(update={"ledger": job.status.ledger})
+        around.metrics.observe_job(self._uid, shown, None if job.status.finished else report)
 
         change, waited = compare(job.status, status), time.monotonic() - self._written_at
         periods = {Change.STATE: 0, Change.PROGRESS: 0.9, Change.CLOCK: _CLOCK_PERIODS}

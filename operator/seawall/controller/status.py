@@ -11,12 +11,14 @@ from seawall.api.status import (
     LISTED_WORKERS,
     Condition,
     ConditionType,
+    Mark,
     Member,
     PaceStatus,
     Phase,
     Status,
     WorkersStatus,
 )
+from seawall.controller import timeline
 from seawall.controller.decide import Observation, wanted_pods
 from seawall.controller.quantities import memory_text
 from seawall.controller.record import (
@@ -82,10 +84,14 @@ def build_status(
         phase, reason = _PHASES[seen.report.activity], seen.report.activity.value
         message = _message(seen, seen.report, refusal, now)
     workers = _workers(seen)
+    activity = phase.value if verdict or phase is Phase.SUSPENDED else reason
+    step = fields.get("step", old.step or 0)
+    mark = Mark(time=moment(round(now, 2)), activity=activity, workers=workers.active, step=step)
     return old.model_copy(
         update=fields
         | {
             "phase": phase,
+            "timeline": timeline.extended(old.timeline or [], mark),
             "message": message,
             "conditions": list(_conditions(seen, now, phase=phase, reason=reason, message=message)),
             "start_time": None if suspended else old.start_time or moment(int(now)),
@@ -114,7 +120,7 @@ def _strip_clock(status: dict[str, Any]) -> None:
 
 
 def _strip_progress(status: dict[str, Any]) -> None:
-    for key in ("step", "loss", "pace"):
+    for key in ("step", "loss", "pace", "timeline"):
         status.pop(key, None)
     status.get("recovery", {}).pop("furthestStep", None)
     for member in status.get("workers", {}).get("members", ()):

@@ -16,6 +16,28 @@ class Use(StrEnum):
 
 IDLE = "idle"  # worker-seconds of pods outside the roster: spares, and those that load or leave
 
+LABELS: dict[str, str] = {
+    Use.TRAINING: "training",
+    Use.STARTUP: "start-up",
+    Use.CHECKPOINT_STALL: "checkpoint stall",
+    Use.DETECTION: "detection",
+    Use.RECOVERY: "recovery",
+    Use.REDONE_WORK: "redone work",
+    Use.WAITING_FOR_CAPACITY: "waiting for capacity",
+    IDLE: "idle pods",
+}
+# Okabe and Ito's palette, which stays distinct with colour blindness. Dashboards and reports share it.
+COLOURS: dict[str, str] = {
+    Use.TRAINING: "#009e73",
+    Use.STARTUP: "#56b4e9",
+    Use.CHECKPOINT_STALL: "#0072b2",
+    Use.DETECTION: "#d55e00",
+    Use.RECOVERY: "#e69f00",
+    Use.REDONE_WORK: "#cc79a7",
+    Use.WAITING_FOR_CAPACITY: "#8a94a0",
+    IDLE: "#c5cbd3",
+}
+
 
 @dataclass
 class Ledger:

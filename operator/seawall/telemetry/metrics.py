@@ -1,124 +1,19 @@
-"""The operator's metrics. `DEFINITIONS` is the one list of them, and `Metrics` keeps them current."""
+"""Keeps the operator's metrics current."""
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import prometheus_client
 
-from seawall.api.status import Phase, Status
+from seawall.api.status import Status
 from seawall.coordinator.report import Record, Report
 from seawall.protocol.saves import Commit
 from seawall.protocol.terms import Cause
+from seawall.telemetry.definitions import DEFINITIONS, JOB_LABELS, Definition
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-
-# A scrape sets `job` and `namespace` itself, and would rename labels of ours that had those names.
-JOB_LABELS = ("job_namespace", "job_name")
-
-Samples = Mapping[tuple[str, ...], float | None]  # by the values of a metric's own labels
-
-
-@dataclass(frozen=True)
-class Definition:
-    """A metric of a job is `per_job`, and also has JOB_LABELS.
-
-    With `read`, each pass takes its samples from the job's status; a sample of None is absent. A counter's
-    sample is its total so far.
-    """
-
-    name: str
-    kind: Literal["gauge", "counter", "histogram"]
-    help: str
-    labels: tuple[str, ...] = ()
-    buckets: tuple[float, ...] = ()
-    per_job: bool = True
-    read: Callable[[Status], Samples] | None = None
-
-
-def _workers(status: Status) -> Samples:
-    return {
-        (state,): getattr(status.workers, state, 0) for state in ("wanted", "active", "spare", "starting")
-    }
-
-
-def _checkpoint_time(status: Status) -> Samples:
-    return {(): status.checkpoint.time.timestamp() if status.checkpoint and status.checkpoint.time else None}
-
-
-DEFINITIONS = (
-    Definition(
-        "seawall_job_phase",
-        "gauge",
-        "1 for the job's phase, and 0 for the others.",
-        labels=("phase",),
-        read=lambda status: {(phase.value,): status.phase is phase for phase in Phase},
-    ),
-    Definition(
-        "seawall_workers",
-        "gauge",
-        "The job's pods that are wanted, active, spare or starting.",
-        labels=("state",),
-        read=_workers,
-    ),
-    Definition(
-        "seawall_step", "gauge", "The latest finished step.", read=lambda status: {(): status.step or 0}
-    ),
-    Definition("seawall_failures_total", "counter", "Incidents, by cause.", labels=("cause",)),
-    Definition("seawall_lost_steps_total", "counter", "Finished steps that had to be redone."),
-    Definition(
-        "seawall_recovery_seconds",
-        "histogram",
-        "Time from an incident until the job trained again.",
-        buckets=(0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600, 1800),
-    ),
-    Definition(
-        "seawall_checkpoint_upload_seconds",
-        "histogram",
-        "Time to upload a checkpoint. Training goes on meanwhile.",
-        buckets=(0.1, 0.5, 1, 5, 15, 30, 60, 180, 600),
-    ),
-    Definition(
-        "seawall_checkpoint_stall_seconds",
-        "gauge",
-        "How long the latest save held training up.",
-        read=lambda status: {(): getattr(status.checkpoint, "stall_seconds", None)},
-    ),
-    Definition(
-        "seawall_checkpoint_step",
-        "gauge",
-        "The step of the newest committed checkpoint.",
-        read=lambda status: {(): getattr(status.checkpoint, "step", None)},
-    ),
-    Definition(
-        "seawall_checkpoint_timestamp_seconds",
-        "gauge",
-        "When the newest checkpoint was committed.",
-        read=_checkpoint_time,
-    ),
-    Definition("seawall_coordinator_connections", "gauge", "Agents that are connected.", per_job=False),
-    Definition(
-        "seawall_coordinator_refusals_total",
-        "counter",
-        "Connections that the coordinator refused or cut, by reason.",
-        labels=("reason",),
-        per_job=False,
-    ),
-    Definition("seawall_operator_leader", "gauge", "1 on the replica that leads, else 0.", per_job=False),
-    Definition(
-        "seawall_operator_pass_seconds",
-        "histogram",
-        "Time of one pass over a job, API requests included.",
-        buckets=(0.001, 0.005, 0.025, 0.1, 0.25, 1, 5, 15),
-        per_job=False,
-    ),
-    Definition(
-        "seawall_operator_pass_errors_total", "counter", "Passes that failed and were retried.", per_job=False
-    ),
-    Definition("seawall_operator_status_writes_total", "counter", "Writes of a job's status.", per_job=False),
-)
 
 _REFUSALS = ("missing", "invalid", "expired", "unbound", "foreign", "version", "malformed", "rate")
 
@@ -241,8 +136,12 @@ class Metrics:
             family.remove(*job.labels, *labels)
             del job.samples[key]
         elif definition.kind == "counter":
-            family.labels(*job.labels, *labels).inc(max(value - (before or 0), 0))
-            job.samples[key] = max(value, before or 0)
+            counter = family.labels(*job.labels, *labels)
+            if value < (before or 0):  # what seemed a plain script's training was the time before join()
+                counter.reset()
+                before = 0
+            counter.inc(value - (before or 0))
+            job.samples[key] = value
         else:
             family.labels(*job.labels, *labels).set(value)
             job.samples[key] = value
