@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import kopf
 
@@ -45,6 +45,8 @@ class Watches:
             registry=self._registry(),
             settings=_settings(),
             standalone=True,
+            # By default kopf looks up the user's name, and a container's user may have none.
+            identity=cast(Any, "seawall"),
             clusterwide=not self._namespaces,
             namespaces=self._namespaces,
         )
