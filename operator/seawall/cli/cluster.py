@@ -27,7 +27,7 @@ _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class Unreachable(click.ClickException):
-    """The API server gave no answer, or broke off."""
+    """The API server gave no answer, broke off, or has trouble of its own. Worth another try."""
 
 
 class Refused(click.ClickException):
@@ -88,6 +88,8 @@ class Cluster:
         try:
             timeout = (_TIMEOUT_SECONDS, silence_seconds)
             with self._client.call_api(*request, _request_timeout=timeout).response as response:
+                if response.status == 429 or response.status >= 500:
+                    raise Unreachable(printable(_refusal(response.status, response.read())))
                 if response.status != 200:
                     raise Refused(response.status, _refusal(response.status, response.read()))
                 yield from response.stream()

@@ -57,6 +57,9 @@ def documents(text: str) -> Iterator[Document]:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         hint = " Indent with spaces." if "'\\t'" in str(error.problem) else ""
+        if "\xa0" in text:
+            line = text.count("\n", 0, text.index("\xa0")) + 1
+            hint += f" Line {line} has a no-break space; type a plain one."
         where = mark.line + 1 if mark else None
         raise Unreadable(f"it is not valid YAML: {error.problem}.{hint}", where) from None
     except yaml.reader.ReaderError as error:

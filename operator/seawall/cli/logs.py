@@ -1,5 +1,6 @@
 """`seawall logs`: the output of whichever pod holds a rank."""
 
+import contextlib
 import json
 import re
 import sys
@@ -41,10 +42,9 @@ def command(cluster: Cluster, name: str, follow: bool, rank: int, tail: int | No
       seawall logs digits --rank 2 --tail 50
     """
     job, show = cluster.job(name), _show_json if as_json else _show_text
-    pod = _holder(cluster, job, rank, or_any=True)
     if follow and not job.status.finished:
-        _follow(cluster, job, rank, tail, show)
-    elif pod is None:
+        _Follower(cluster, rank, tail, show).follow(job)
+    elif (pod := _holder(cluster, job, rank, or_any=True)) is None:
         raise click.ClickException(
             f"No pod of job {name} has rank {rank} and a log. `seawall status {name}` says what it is doing."
         )
@@ -66,27 +66,42 @@ def _name_of_holder(job: Job, rank: int) -> str | None:
     return next((member.pod for member in members if rank in (member.ranks or ())), None)
 
 
-def _follow(cluster: Cluster, job: Job, rank: int, tail: int | None, show: Show) -> None:
-    reader: _Reader | None = None
-    while True:
-        try:
-            job = cluster.job(job.metadata.name)
-            holder = _name_of_holder(job, rank)
-            wanted = reader is None or (holder != reader.pod if holder else not reader.busy)
-            pod = _holder(cluster, job, rank, or_any=holder is None) if wanted else None
+class _Follower:
+    """Moves from pod to pod with a rank. A new holder's log is shown from where the last one's ended."""
+
+    def __init__(self, cluster: Cluster, rank: int, tail: int | None, show: Show) -> None:
+        self._cluster, self._rank, self._tail, self._show = cluster, rank, tail, show
+        self._reader: _Reader | None = None
+        self._held = False  # the reader's pod has had the rank, and is no mere stand-in
+        self._handed_over_at = _BEGINNING
+
+    def follow(self, job: Job) -> None:
+        while not job.status.finished:
+            with contextlib.suppress(Unreachable):  # the job trains on without the API server
+                job = self._cluster.job(job.metadata.name)
+                self._look(job)
+            time.sleep(_POLL_SECONDS)
+        if self._reader:
+            self._reader.stop()
+
+    def _look(self, job: Job) -> None:
+        holder, reader = _name_of_holder(job, self._rank), self._reader
+        if reader is None or (holder != reader.pod if holder else not reader.busy):
+            pod = _holder(self._cluster, job, self._rank, or_any=holder is None)
             if pod and (reader is None or pod["metadata"]["name"] != reader.pod):
-                since = reader.stop() if reader else _BEGINNING
-                reader = _Reader(cluster, pod, show, since, None if reader else tail)
-                click.echo(f"Following {reader.pod} on {printable(pod['spec'].get('nodeName'))}.", err=True)
-            if reader:
-                reader.keep_reading()
-        except Unreachable:
-            pass  # the job trains on without the API server
-        if job.status.finished:
-            break
-        time.sleep(_POLL_SECONDS)
-    if reader:
-        reader.stop()
+                reader = self._move_to(pod)
+        if reader:
+            self._held |= holder == reader.pod
+            reader.keep_reading()
+
+    def _move_to(self, pod: Json) -> "_Reader":
+        if self._reader:
+            ended_at = self._reader.stop()
+            self._handed_over_at = ended_at if self._held else self._handed_over_at
+        self._reader = _Reader(self._cluster, pod, self._show, self._handed_over_at, self._tail)
+        self._held, self._tail = False, None
+        click.echo(f"Following {self._reader.pod} on {printable(pod['spec'].get('nodeName'))}.", err=True)
+        return self._reader
 
 
 class _Reader:

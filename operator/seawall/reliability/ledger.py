@@ -55,3 +55,8 @@ class Ledger:
         for name, count in ((use, workers), (IDLE, idle)):
             self.worker_seconds[name] = self.worker_seconds.get(name, 0) + span * count
         return span
+
+    def reassign(self, old: Use, new: Use) -> None:
+        """All that was charged to `old` has turned out to be `new`."""
+        for account in (self.seconds, self.worker_seconds):
+            account[new] = account.get(new, 0) + account.pop(old, 0)

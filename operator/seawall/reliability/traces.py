@@ -12,6 +12,7 @@ from dataclasses import dataclass
 _FORM = "A row is milliseconds,add|remove,node, such as 60000,remove,node3."
 _ACTIONS = {"add": True, "remove": False}
 _NUMBER = re.compile(r"\+?\d+(\.\d+)?([eE]\+?\d{1,2})?", re.ASCII)
+_COMMENT = re.compile(r"---|#(?![A-Z/0]+[!?]$|N/A$)")  # but not a spreadsheet's error, such as #REF!
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,'\s]\d{3})+")
 _OTHER_UNITS = re.compile(r"(?<![a-z])(s|secs?|seconds?|mins?|minutes?|h|hours?)(?![a-z])")
 
@@ -73,9 +74,9 @@ def _rows(text: str) -> Iterator[_Row]:
     order: tuple[int, int, int] | None = None
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
         cells = _cells(line.lstrip("\ufeff"), number)
-        if not any(cells) or cells[0].startswith(("#", "---")):
+        if not any(cells) or _COMMENT.match(cells[0]):
             continue
-        if not any(cell.lower() in _ACTIONS or cell[:1].isdigit() for cell in cells):
+        if not any(cell.lower() in _ACTIONS or _NUMBER.fullmatch(cell) for cell in cells):
             if order is None or _is_header(cells):
                 _check_unit(cells, number)
                 continue

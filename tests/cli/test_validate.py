@@ -1,0 +1,207 @@
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+from seawall.sandbox.errors import SandboxError
+from tests.cli.running import run, run_json
+
+JOB = """\
+apiVersion: seawall.dev/v1alpha1
+kind: ResilientTrainingJob
+metadata:
+  name: digits
+spec:
+  workers:
+    min: 2
+    max: 4
+  checkpoint:
+    uri: s3://checkpoints/digits
+    secretName: store
+  template:
+    spec:
+      containers:
+        - name: trainer
+          image: training
+          command: [python, train.py]
+"""
+OTHER = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: settings}\n"
+
+
+def edited(old, new):
+    assert JOB.count(old) == 1
+    return JOB.replace(old, new)
+
+
+def in_spec(line):
+    return f"{JOB}  {line}\n"
+
+
+def in_metadata(line):
+    return edited("  name: digits\n", f"  name: digits\n  {line}\n")
+
+
+def argument(word):
+    return edited("train.py", f"train.py, {word}")
+
+
+ACCEPTED = {
+    "clean": JOB,
+    "CRLF": JOB.replace("\n", "\r\n"),
+    "byte-order mark": "\ufeff" + JOB,
+    "UTF-16": JOB.encode("utf-16"),
+    "blank lines": "\n" + JOB.replace("\n", "\n\n"),
+    "a header": f"# My job\n---\n{JOB}",
+    "several documents": f"{OTHER}---\n---\n{JOB}---\n",
+    "a list": json.dumps({"apiVersion": "v1", "kind": "List", "items": [yaml.safe_load(JOB)]}),
+    "JSON with tabs": json.dumps(yaml.safe_load(JOB), indent="\t"),
+    "a whole float": edited("max: 4", "max: 4.0"),
+    "an exponent": in_spec("recovery: {hangTimeoutSeconds: 1e3}"),
+    "hexadecimal": edited("max: 4", "max: 0x10"),
+    "underscores": in_spec("runPolicy: {activeDeadlineSeconds: 86_400}"),
+    "yes": in_spec("runPolicy: {suspend: yes}"),
+    "None": in_spec("runPolicy: {cleanPodPolicy: None}"),
+    "a null": in_spec("recovery:"),
+    "a date": argument("2030-01-07"),
+    "a clock time": argument("1:30"),
+    "a merge": edited("min: 2", "<<: {min: 2, spares: 1}"),
+    "memory in bytes": in_spec("recovery: {maxMemory: 1024}"),
+    "labels": in_metadata("labels: {example.org/team: a_b, empty: ''}"),
+    "a name with dots": edited("name: digits", "name: digits.v2"),
+    "a key twice": edited("min: 2", "min: 9\n    min: 2"),
+    "a misspelt pod field": edited("image:", "imag:"),
+    "a status": JOB + "status: {phase: Running}\n",
+}
+REFUSED = {  # the file, and the line and words of its only error
+    "misspelt": (edited("workers:", "wrokers:"), 6, "Did you mean workers?"),
+    "snake case": (edited("secretName", "secret_name"), 11, "Did you mean secretName?"),
+    "at the wrong depth": (in_spec("maxRestarts: 1"), 18, "Did you mean spec.recovery.maxRestarts?"),
+    "unknown": (edited("min: 2", "replicas: 2"), 7, "The fields here are min, max"),
+    "missing": (edited("    max: 4\n", ""), 6, "spec.workers.max is required"),
+    "null where required": (edited("max: 4", "max:"), 8, "spec.workers.max is required"),
+    "quoted number": (edited("max: 4", "max: '4'"), 8, "no quotes"),
+    "fraction": (edited("max: 4", "max: 4.5"), 8, "whole number"),
+    "boolean for a number": (edited("min: 2", "min: true"), 7, "whole number"),
+    "a unit": (in_spec("recovery: {hangTimeoutSeconds: 5m}"), 18, "no unit"),
+    "zero": (edited("min: 2", "min: 0"), 7, "at least 1"),
+    "not above zero": (in_spec("recovery: {hangTimeoutSeconds: 0}"), 18, "above 0"),
+    "too many": (edited("max: 4", "max: 5000"), 8, "at most 4096"),
+    "beyond 64 bits": (in_spec("recovery: {maxRestarts: 99999999999999999999}"), 18, "at most"),
+    "infinity": (in_spec("recovery: {hangTimeoutSeconds: .inf}"), 18, "JSON cannot hold"),
+    "min above max": (edited("min: 2", "min: 5"), 7, "must not be above"),
+    "no multiple": (edited("min: 2", "multipleOf: 8"), 7, "must have a multiple"),
+    "scheme": (edited("s3:", "ftp:"), 10, "must start with s3://"),
+    "empty text": (edited("secretName: store", "secretName: ''"), 11, "must not be empty"),
+    "pattern": (edited("secretName: store", "cacheHostPath: cache"), 11, "must match"),
+    "enum": (in_spec("backend: nccl"), 18, "Did you mean NCCL?"),
+    "memory": (in_spec("recovery: {maxMemory: 64GB}"), 18, "such as 64Gi"),
+    "no command": (edited("          command: [python, train.py]\n", ""), 14, "command is required"),
+    "command as text": (edited("[python, train.py]", "python train.py"), 17, "must be a list"),
+    "number as argument": (argument("3"), 17, "command[2] must be text"),
+    "exponent as argument": (argument("1e-3"), 17, "Put it in quotes"),
+    "n as argument": (argument("n"), 17, "Put it in quotes"),
+    "null as argument": (argument("null"), 17, "must be text"),
+    "no trainer": (edited("trainer", "a") + "        - {name: b, image: b}\n", 14, "named trainer"),
+    "long name": (edited("name: digits", f"name: {'n' * 64}"), 4, "at most 63"),
+    "capital in name": (edited("name: digits", "name: Digits"), 4, "only a-z"),
+    "no name": (edited("name: digits", "labels: {a: b}"), 3, "metadata.name is required"),
+    "unknown metadata": (in_metadata("lables: {a: b}"), 5, "Did you mean labels?"),
+    "label value": (in_metadata("labels: {a: two words}"), 5, "at most 63 letters"),
+    "label number": (in_metadata("labels: {a: 1}"), 5, "Put it in quotes"),
+    "label key": (in_metadata("labels: {a/b/c: d}"), 5, "no valid key"),
+    "kind": (edited("TrainingJob", "TrainJob"), 2, "must be ResilientTrainingJob"),
+    "version": (edited("v1alpha1", "v1"), 1, "must be seawall.dev/v1alpha1"),
+    "a tab": (edited("    min", "\tmin"), 7, "Indent with spaces"),
+    "a no-break space": (edited("min: 2", "min:\xa02"), 8, "Line 7 has a no-break space"),
+    "in a later document": (f"{OTHER}---\n" + edited("min: 2", "min: 5").replace("\n", "\r\n"), 11, "above"),
+    "no object": ("just words\n", 1, "no Kubernetes object"),
+    "empty": ("", None, "holds no ResilientTrainingJob"),
+}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content):
+        file = tmp_path / "job.yaml"
+        file.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return file
+
+    return save
+
+
+def findings(file, severity, status):
+    (verdict,) = run_json("validate", file, status=status)["files"]
+    return [each for each in verdict["findings"] if each["severity"] == severity]
+
+
+@pytest.mark.parametrize("case", ACCEPTED)
+def test_accepted(saved, case):
+    (verdict,) = run_json("validate", saved(ACCEPTED[case]))["files"]
+    assert [name[:6] for name in verdict["jobs"]] == ["digits"]
+    assert bool(verdict["findings"]) == (case in ("a key twice", "a misspelt pod field", "memory in bytes"))
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_refused(saved, case):
+    content, line, words = REFUSED[case]
+    (error,) = findings(saved(content), "error", status=1)
+    assert error["line"] == line
+    assert words in error["message"]
+
+
+@pytest.mark.sandbox
+@pytest.mark.parametrize("case", [*ACCEPTED, *REFUSED])
+def test_kubectl_and_the_api_server_agree(control_plane, saved, case):
+    file = saved(ACCEPTED[case] if case in ACCEPTED else REFUSED[case][0])
+    if case in ACCEPTED:
+        assert "digits" in control_plane.kubectl("apply", "--dry-run=server", "-f", file)
+    else:
+        with pytest.raises(SandboxError):
+            control_plane.kubectl("apply", "--dry-run=server", "-f", file)
+
+
+@pytest.mark.parametrize(
+    ("content", "line", "words"),
+    [
+        (JOB[: JOB.index("  checkpoint")] + JOB[JOB.index("  template") :], 5, "no spec.checkpoint"),
+        (JOB + "      terminationGracePeriodSeconds: 5\n", 18, "5 s may be too short"),
+        (edited("    secretName: store\n", ""), 9, "no credentials"),
+        (edited("s3://checkpoints", "file://mnt"), 10, "three slashes"),
+        (JOB + "          resouces: {}\n", 18, "Did you mean resources?"),
+        (JOB + "          env: [{name: N_GPUS, value: 8}]\n", 18, "env[0].value must be text"),
+        (JOB + "          resources: {limits: {memory: 2Gi}}\n  recovery: {maxMemory: 1Gi}", 19, "no room"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
+)
+def test_a_warning_fails_only_under_strict(saved, content, line, words):
+    (warning,) = findings(saved(content), "warning", status=0)
+    assert warning["line"] == line
+    assert words in warning["message"]
+    assert f"job.yaml:{line}: warning:" in run("validate", "--strict", saved(content), status=1)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (argument("café").encode("cp1252"), ":17: error: It is not UTF-8"),
+        ("a: &a [*a]", "alias contains itself"),
+        ("a: &a {<<: *a}", "nested too deeply"),
+        ("name: {{ name }}", "template"),
+        (in_spec('"\\e[2J": 1'), "spec.\\x1b[2J is not a field"),
+    ],
+    ids=["cp1252", "recursive alias", "recursive merge", "template", "control code"],
+)
+def test_odd_files_get_a_message(saved, content, words):
+    assert words in run("validate", saved(content), status=1)
+
+
+def test_standard_input_and_a_missing_file(tmp_path):
+    output = run("validate", "-", tmp_path / "absent.yaml", stdin=JOB, status=1)
+    assert "-: digits is valid." in output
+    assert "absent.yaml: error: Cannot read it: No such file" in output
+
+
+def test_the_examples_are_valid():
+    files = sorted((Path(__file__).parents[2] / "examples").glob("*/job.yaml"))
+    assert run("validate", *files).count(" valid") == len(files) > 0

@@ -1,0 +1,117 @@
+"""What `status` and `report` make of a job. tests/telemetry has them on a live one."""
+
+import io
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from rich.console import Console
+
+from seawall.cli import overview, page
+from seawall.cli.text import duration
+from tests.cli.running import HOSTILE, Page
+from tests.controller.builders import job
+
+NOW = datetime(2030, 1, 7, 8, tzinfo=UTC)
+
+
+def ago(seconds):
+    return NOW - timedelta(seconds=seconds)
+
+
+def running(text="fine", workers=4, **changes):
+    members = [
+        {
+            "pod": f"pod-{rank}",
+            "node": text,
+            "standing": "Active",
+            "ranks": [rank],
+            "computeSecondsPerSample": 1,
+        }
+        for rank in range(workers)
+    ]
+    members[-1]["computeSecondsPerSample"] = 3
+    incident = {"number": 12, "time": ago(50), "cause": "Crash", "action": "Restart", "step": 40}
+    status = {
+        "phase": "Running",
+        "message": f"{text}\n{text}",
+        "step": 100,
+        "totalSteps": 400,
+        "pace": {"stepSeconds": 2, "dataSeconds": 0.5, "computeSeconds": 1, "communicationSeconds": 0.5},
+        "workers": {"active": workers, "wanted": workers, "members": members},
+        "ledger": {
+            "seconds": {"training": 200, "startup": 50},
+            "workerSeconds": {"training": 7200, "idle": 1800},
+        },
+        "incidents": [incident | dict.fromkeys(("node", "message", "evidence"), text)],
+        "timeline": [
+            {"time": ago(250), "activity": text},
+            {"time": ago(200), "activity": "Training", "workers": 4},
+        ],
+    }
+    return job(status=status | changes)
+
+
+def on_a_terminal(subject):
+    console = Console(file=io.StringIO(), force_terminal=True, width=200)
+    console.print(overview.render(subject, NOW, bars=True))
+    return console.file.getvalue()
+
+
+def test_status_does_the_arithmetic():
+    text = overview.render(running(), NOW, bars=False).plain
+    assert "step 100 of 400, about 10 min left" in text
+    assert "2.0 s (data 25%, compute 50%, communication 25%)" in text
+    assert "80.0% of 4 min 10 s" in text
+    assert "12, of which the latest 1" in text
+
+
+def test_status_of_a_large_job_keeps_the_slow_worker():
+    text = overview.render(running(workers=200), NOW, bars=False).plain
+    assert "pod-199  fine  Active, 3.0x slower" in text
+    assert len(text.splitlines()) < 40
+
+
+def test_status_says_when_it_is_stale():
+    stale = running(ledger={"accountedUntil": ago(600)})
+    assert "No news for 10 min" in overview.render(stale, NOW, bars=False).plain
+
+
+def test_hostile_text_stays_text_on_a_terminal():
+    shown = on_a_terminal(running(HOSTILE))
+    assert "[bold red]x[/] \\x1b]0;title\\x07\\x1b[2J\\x9b\\u202e" in shown
+    assert not any(code in shown for code in ("\x1b]", "\x1b[2J", "\x07", "\x9b", "\u202e"))
+
+
+def test_hostile_text_stays_text_in_the_report():
+    hostile, harmless = (Page(page.document(running(text), NOW)) for text in (HOSTILE, "fine"))
+    hostile.assert_inert()
+    assert (hostile.tags, hostile.attributes) == (harmless.tags, harmless.attributes)
+    assert hostile.text.count("<script>alert(1)</script>") == 6
+
+
+def test_the_report_prices_every_worker_hour():
+    text = Page(page.document(running(), NOW, price=10)).text
+    assert all(words in text for words in ("Cost25.00", "2 h20.00", "Idle pods30 min5.00"))
+
+
+@pytest.mark.parametrize(
+    "status", [{}, {"phase": "Failed", "timeline": [{"time": NOW, "activity": "Failed"}]}]
+)
+def test_a_job_that_never_ran_has_views_too(status):
+    assert "default/digits" in on_a_terminal(job(status=status))
+    assert "default/digits" in Page(page.document(job(status=status), NOW)).text
+
+
+@pytest.mark.parametrize(
+    ("seconds", "text"),
+    [
+        (0.0042, "4.2 ms"),
+        (0.9999, "1.0 s"),
+        (59.96, "1 min"),
+        (3599.6, "1 h"),
+        (5400, "1 h 30 min"),
+        (864000, "10.0 days"),
+    ],
+)
+def test_durations_round_into_the_next_unit(seconds, text):
+    assert duration(seconds) == text
