@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import uuid
 from pathlib import Path
 
 import psutil
@@ -49,10 +50,10 @@ def script(**options):
 
 
 @contextlib.contextmanager
-def fork_server(directory):
+def fork_server(directory, *preload):
     ours, theirs = socket.socketpair()
     address = directory / "fork.sock"
-    command = [sys.executable, "-P", "-m", "seawall.training.forkserver", address]
+    command = [sys.executable, "-P", "-m", "seawall.training.forkserver", address, *preload]
     with subprocess.Popen(command, stdin=theirs, env=ENV), ours:
         theirs.close()
         assert ours.recv(1)
@@ -62,8 +63,13 @@ def fork_server(directory):
 class Crew:
     """Keeps `wanted` workers running, like the controller. Each pod is alone on a node of the same name."""
 
-    def __init__(self, directory, fork_server, command, *, checkpoint=None, pod=None, env=None, **rules):
-        self.directory, self.command, self.env = directory, command, env or {}
+    def __init__(
+        self, directory, fork_server, command, *, checkpoint=None, store=None, pod=None, env=None, **rules
+    ):
+        self.directory, self.command, self.env = directory, command, dict(env or {})
+        self.env |= {
+            settings.STORE_PREFIX + key: value for key, value in (store.env if store else {}).items()
+        }
         self.journal = Journal(directory)
         self.rules = Rules(**{"max_workers": 4, **rules})
         self.wanted = self.rules.max_workers
@@ -72,7 +78,7 @@ class Crew:
         if isinstance(checkpoint, dict):
             checkpoint = CheckpointSettings(**{"uri": f"file://{directory}/store", **checkpoint})
             self.rules = dataclasses.replace(self.rules, interval_seconds=checkpoint.interval_seconds)
-        self.settings = PodSettings("job", "tests", f"uid-{id(self)}", checkpoint=checkpoint, **pod or {})
+        self.settings = PodSettings("job", "tests", str(uuid.uuid4()), checkpoint=checkpoint, **pod or {})
         self._fork_server, self._numbers = fork_server, itertools.count(1)
         self._shm = Path(tempfile.mkdtemp(prefix="seawall-crew-", dir="/dev/shm"))
         self._loop, self._coordinator, self._port, self._ceiling = asyncio.new_event_loop(), None, 0, 0
@@ -84,7 +90,12 @@ class Crew:
         self._control = asyncio.run_coroutine_threadsafe(self._keep_pods(), self._loop)
         return self
 
-    def __exit__(self, kind, *_):
+    def __exit__(self, *_):
+        self.close()
+
+    def close(self):
+        if self._loop.is_closed():
+            return
         self.wanted = 0
         self._loop.call_soon_threadsafe(self._control.cancel)
         self.stop_coordinator()
@@ -136,7 +147,7 @@ class Crew:
         coordinator.update("job", self.rules, list(self.facts.values()), roster_ceiling=self._ceiling)
         report = coordinator.report("job")
         self.announcements += coordinator.take_announcements("job")
-        self.incidents |= {incident.number: incident for incident in report.record.incidents}
+        self.incidents |= {incident.number: incident for incident in report.incidents}
         self.report = report
         if report.outcome:
             coordinator.conclude("job", succeeded=report.outcome.succeeded)
@@ -164,6 +175,7 @@ class Crew:
             settings.POD_IP: "127.0.0.1",
             FORK_SERVER: self._fork_server,
             journals.DIRECTORY: self.directory,
+            "CUDA_VISIBLE_DEVICES": "0" if self.settings.gpus else "",
             "NCCL_HOSTID": name,  # lets several ranks share one GPU
             **self.env,
         }
@@ -235,6 +247,8 @@ class Crew:
         return self.until(done, f"{steps} steps at size {size}")
 
     def outcome(self, seconds=60):
+        if self.report and self.report.outcome:
+            return self.report.outcome
         return self.until(lambda: self.report and self.report.outcome, "the end", seconds)
 
     def finish(self):

@@ -53,3 +53,15 @@ def reference(steps):
 def distance(weights, others):
     assert weights.keys() == others.keys()
     return max(float((weights[key].cpu() - others[key].cpu()).abs().max()) for key in weights)
+
+
+def ddp_step(model, optimizer, schedule, step):
+    """Step `step` of the reference, for a model in DistributedDataParallel."""
+    rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    start = (step - 1) % -(-SAMPLES // BATCH) * BATCH
+    x, y = (each.to(next(model.parameters()).device) for each in dataset()[start : start + BATCH])
+    optimizer.zero_grad()
+    (loss_of(model, (x[rank::size], y[rank::size])) * len(x[rank::size]) * size / len(x)).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    schedule.step()

@@ -19,11 +19,14 @@ wrapper = options.get("wrapper")
 job = seawall.join(in_place=options.get("in_place", wrapper is None))
 noisy = [nn.BatchNorm1d(24), nn.Dropout(0.3)] if options.get("noisy") else []
 model = plain = problem.network(*noisy).to(job.device)
+if options.get("unused"):
+    model.unused = nn.Parameter(torch.ones(1, dtype=torch.float64, device=job.device))
 if wrapper == "fsdp":
     from torch.distributed.fsdp import fully_shard
 
+    mesh = torch.distributed.init_device_mesh(job.device.type, (job.world_size,))
     for part in (model[0], model[-1], model):
-        fully_shard(part)
+        fully_shard(part, mesh=mesh)
 elif wrapper == "ddp":
     model = nn.parallel.DistributedDataParallel(model)
 if options.get("compile"):
@@ -32,6 +35,7 @@ optimizer, schedule = problem.optimizer_and_schedule(model)
 job.track(model=model, optimizer=optimizer, schedule=schedule)
 traps = Traps(job, model)
 journal = traps.journal
+calls = []
 journal.write("start", rank=job.rank)
 
 
@@ -47,11 +51,19 @@ class Samples(torch.utils.data.Dataset):
         return (*self.data[index], index)
 
 
+def in_reentrant_halves(batch):
+    """The same loss, whose gradient reaches each parameter twice."""
+    x, y = batch[0].requires_grad_(), batch[1]
+    outputs = [torch.utils.checkpoint.checkpoint(model, half, use_reentrant=True) for half in x.chunk(2)]
+    return nn.functional.cross_entropy(torch.cat(outputs), y)
+
+
 def loss_fn(batch):
+    calls.append(traps.step)
     traps.reach("loss", samples=len(batch[0]))
     if options.get("note_samples"):
         journal.write("samples", step=traps.step, indices=batch[2].tolist())
-    loss = problem.loss_of(model, batch[:2])
+    loss = in_reentrant_halves(batch) if options.get("reentrant") else problem.loss_of(model, batch[:2])
     if options.get("compile"):
         journal.write(
             "graphs", count=torch._dynamo.utils.counters["stats"]["unique_graphs"], seated=job._team.holds
@@ -80,7 +92,11 @@ for step in job.steps(Samples(), max_steps=options.get("steps"), **settings):
             return problem.loss_of(model, batch)
 
         journal.write("evaluation", step=step.number, loss=job.evaluate(Samples.data, measure, batch_size=16))
-    journal.write("step", step=step.number, rank=job.rank, size=job.world_size, loss=loss, rate=rate)
+    journal.write(
+        "step", step=step.number, rank=job.rank, size=job.world_size, loss=loss, rate=rate, calls=len(calls)
+    )
+    if options.get("note_buffers"):
+        journal.write("buffers", step=step.number, sum=float(sum(each.sum() for each in model.buffers())))
     traps.reach("stepped")
     if journal.is_set("stop"):
         job.stop()

@@ -18,9 +18,12 @@ class Traps:
     def __init__(self, job, model):
         self.journal, self.job, self.model, self.step = Journal(), job, model, 0
         self.poisoned = False
+        self._at_tally = []
         failpoints.listeners.append(self.reach)
 
     def reach(self, point, samples=0):
+        if point == "tally" and self._at_tally:
+            self._at_tally.pop(0)(None)
         point = "backward vote" if "step.backward" in point and "after" not in point else point
         point = "passed backward vote" if "step.backward" in point else point
         for trap in self.journal.spring(point, step=self.step, rank=self.job.rank):
@@ -44,6 +47,20 @@ class Traps:
     def interrupt(self, _):
         raise Interrupted("a trap broke the group")
 
+    def die_after_first_child(self, _):
+        """For the root of the next vote, so that only some ranks pass it."""
+        self._at_tally = [lambda _: None, self.die]
+
+    def interrupt_after_first_child(self, _):
+        self._at_tally = [lambda _: None, self.interrupt]
+
+    def freeze_before_first_child(self, _):
+        self._at_tally = [self.freeze]
+
+    def scramble(self, _):
+        for parameter in self.model.parameters():
+            parameter.data.normal_()
+
     def crash(self, trap):
         raise RuntimeError(trap.get("text", "a trap was sprung"))
 
@@ -60,6 +77,15 @@ class Traps:
 
     def delay(self, trap):
         time.sleep(trap.get("seconds", 0) + trap.get("seconds_per_sample", 0) * trap["samples"])
+
+    def busy(self, trap):
+        with self.job.busy(60):
+            self.delay(trap)
+
+    def await_uploads(self, _):
+        link = self.job._link
+        link.wait(lambda: not link.situation.saves.uploading)
+        time.sleep(link.situation.orders.tuning.interval_seconds)
 
     def stop(self, _):
         self.job.stop()

@@ -168,7 +168,7 @@ def test_training_and_saving_need_no_coordinator(crew):
     job.stop_coordinator()
 
     def manifests():
-        return set((job.directory / "store").rglob("*manifest*"))
+        return set((job.directory / "store").glob("manifests/*.json"))
 
     known = manifests()
     job.until(lambda: len(manifests() - known) >= 2, "saves without a coordinator")

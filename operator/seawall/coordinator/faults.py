@@ -90,8 +90,9 @@ def punish(job: JobState, worker: Worker, trainer: TrainerState, exit: Exit) -> 
         return
     verdict = _verdict(job, worker, exit)
     who = f"Rank {trainer.seat.rank}" if trainer.seat else "The trainer"
+    suspect = None if exit.cause is Cause.CORRUPTION and not exit.local else worker
     message = f"{who} {exit.message.rstrip('.')}"
-    case = job.record_incident(exit.cause, verdict.action, worker, message, evidence=exit.evidence)
+    case = job.record_incident(exit.cause, verdict.action, suspect, message, evidence=exit.evidence)
     enforce(job, case, verdict)
     worker.judged.add(trainer.id)
     if verdict.action is Action.REPLACE:
@@ -126,7 +127,9 @@ def _verdict(job: JobState, worker: Worker, exit: Exit) -> Verdict:
 
 def _only_there(job: JobState, node: str) -> bool:
     """Whether the recent crashes all came from `node`, while workers elsewhere trained on."""
-    crashes = [each for each in job.log.published if each.cause not in _BLAMELESS]
+    crashes = [
+        each for each in job.log.published[-job.rules.max_restarts - 1 :] if each.cause not in _BLAMELESS
+    ]
     return (
         bool(crashes)
         and all(each.node == node for each in crashes)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from seawall.coordinator.report import Incident
 from seawall.protocol.terms import Action, Cause
 
-KEPT = 10
+KEPT = 10  # in status
+MOST = 4096
 EVIDENCE_CHARACTERS = 3000
 
 
@@ -26,8 +27,7 @@ class IncidentLog:
 
     @property
     def published(self) -> tuple[Incident, ...]:
-        incidents = sorted((c.incident for c in self._cases if c.published), key=lambda each: each.number)
-        return tuple(incidents[-KEPT:])
+        return tuple(sorted((c.incident for c in self._cases if c.published), key=lambda each: each.number))
 
     @property
     def count(self) -> int:
@@ -46,11 +46,20 @@ class IncidentLog:
     def add(self, incident: Incident, *, roster: int, provisional: bool = False) -> Case:
         """A provisional incident is shown, and counted, only once `amend` has settled its cause."""
         case = Case(replace(incident, evidence=incident.evidence[-EVIDENCE_CHARACTERS:]), roster)
-        old = self._cases[:-KEPT]
-        self._cases = [*(c for c in old if not c.published), *self._cases[-KEPT:], case]
+        # A zone can take hundreds of workers at once, and each must be counted.
+        if len(self._cases) > KEPT and (
+            len(self._cases) > MOST or self._is_history(self._cases[0], incident.time)
+        ):
+            del self._cases[0]
+        self._cases.append(case)
         if not provisional:
             self.amend(case)
         return case
+
+    @staticmethod
+    def _is_history(case: Case, now: float) -> bool:
+        recovery = case.incident.recovery_seconds
+        return case.published and recovery is not None and now > case.incident.time + recovery + 60
 
     def amend(self, case: Case, **changes: object) -> None:
         if not case.published:

@@ -142,8 +142,9 @@ class Machine:
         if job.mode is None and state.mode in (Mode.IN_PLACE, Mode.RESTART):
             job.mode = state.mode
             # Seats that were given to a plain script mean nothing to the library.
-            job.lineup, job.progress.roster = Lineup(job.lineup.number), 0
-            job.established, job.progress.running_seconds = 0, 0
+            job.lineup, job.established = Lineup(job.lineup.number), 0
+            job.progress.note_join()
+            self.activity = Activity.STARTING
         ids = {trainer.id for trainer in state.trainers}
         worker.judged &= ids
         worker.restart &= ids
@@ -286,6 +287,19 @@ class Machine:
         job.highest_roster = max(job.lineup.number, number)
         job.lineup = Lineup(number, tuple(members), paused=seats[0][0].paused, issued_at=job.now)
         job.released = number if completion.was_released(job.survey().trainers()) else 0
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        """Accounts for the steps and saves that no coordinator saw, before any loss is judged."""
+        job = self.job
+        job.progress.workers = len(job.lineup.ranks)
+        beats = [(beat, worker) for worker in job.members() for beat in worker.beats.values()]
+        job.progress.note_total_stall(max((beat.total_stall_seconds for beat, _ in beats), default=0))
+        for beat, worker in beats:
+            if beat.step_age is not None and beat.step > job.progress.step:
+                at = worker.beats_at - beat.step_age
+                job.progress.note_step(beat, at, pause=_PAUSES.get(self.activity))
+                self._recover(beat.step_roster, at)
 
     def _reconsider_roster(self) -> None:
         job = self.job
@@ -324,7 +338,7 @@ class Machine:
     def _issue(self, number: int, change: Change) -> None:
         job, old = self.job, self.job.lineup
         if change.urgent and old.members and self.activity in (Activity.TRAINING, Activity.FINISHING):
-            job.progress.charge(Use.DETECTION, job.now)
+            job.progress.charge_detection(job.now)
         leader = job.workers[change.members[0].pod].state if change.members else None
         job.lineup = Lineup(
             number,
@@ -344,7 +358,9 @@ class Machine:
         # No step will tell of such a roster's recovery: a plain script reports none, a finished loop has none.
         stepless = survey.settled and job.lineup.members and (job.mode is None or survey.finishing)
         if stepless and job.progress.roster < job.lineup.number:
-            job.progress.charge(_PAUSES.get(self.activity, Use.RECOVERY), job.now)
+            inherited = job.progress.roster == 0  # it ran on while there was no coordinator
+            unpaused = Use.TRAINING if inherited else Use.RECOVERY
+            job.progress.charge(_PAUSES.get(self.activity, unpaused), job.now)
             self._recover(job.lineup.number, job.now)
         if pause := _PAUSES.get(self.activity):
             job.progress.charge_pause(pause, job.now)
@@ -354,6 +370,8 @@ class Machine:
             )
         elif job.mode is None and survey.settled and not survey.broken:
             job.progress.charge(Use.TRAINING, job.now)
+        if job.outcome:
+            job.progress.charge(pause or Use.DETECTION, job.now)
         self.activity = summary.activity(job)
         job.progress.workers = len(job.lineup.ranks)
         job.progress.idle_workers = max(

@@ -8,6 +8,8 @@ from seawall.coordinator.report import Pace, Record
 from seawall.protocol.control import Beat
 from seawall.reliability.ledger import Ledger, Use
 
+UNHEARD_SECONDS = 0.25  # the leader's heartbeats are at most this far apart
+
 
 class Progress:
     def __init__(self, record: Record, now: float) -> None:
@@ -35,11 +37,34 @@ class Progress:
             self.running_seconds += span
 
     def charge_pause(self, use: Use, now: float) -> None:
-        """The last step's worth of time stays open: it may turn out to be the step that ends the pause."""
-        self.charge(use, now - self.step_seconds)
+        """The latest moments stay open: the step that ends the pause will show how much was training."""
+        until = now - self.step_seconds - UNHEARD_SECONDS
+        if until > self.ledger.until:
+            self._charge_stall(until)
+            self.charge(use, until)
+
+    def charge_detection(self, now: float) -> None:
+        """A loss that shows at once took none: the time since the last known step is steps not heard of."""
+        if now - self.ledger.until > self.step_seconds + self._stall_owed + UNHEARD_SECONDS:
+            self._charge_stall(now)
+            self.charge(Use.DETECTION, now)
+
+    def _charge_stall(self, latest: float) -> None:
+        stall = min(self._stall_owed, max(0, latest - self.ledger.until))
+        self._stall_owed -= stall
+        self.charge(Use.CHECKPOINT_STALL, self.ledger.until + stall)
 
     def note_stall(self, seconds: float) -> None:
         self._stall_owed += seconds
+
+    def note_total_stall(self, seconds: float) -> None:
+        """One process's whole life. What the ledger lacks of it happened while no coordinator listened."""
+        self._stall_owed = max(self._stall_owed, seconds - self.ledger.seconds.get(Use.CHECKPOINT_STALL, 0))
+
+    def note_join(self) -> None:
+        """The script uses the library after all, so it has only been starting."""
+        self.ledger.reassign(Use.TRAINING, Use.STARTUP)
+        self.roster, self.running_seconds = 0, 0
 
     def note_step(self, beat: Beat, at: float, *, pause: Use | None) -> None:
         """Takes in a finished step. `pause` is what the job was doing, if it was not training."""
@@ -48,9 +73,7 @@ class Progress:
         steps = beat.step - self.step
         if pause or beat.step_roster > self.roster > 0:
             self.charge(pause or Use.RECOVERY, at - max(steps, 1) * beat.step_seconds - self._stall_owed)
-        stall = min(self._stall_owed, max(0, at - self.ledger.until))
-        self._stall_owed -= stall
-        self.charge(Use.CHECKPOINT_STALL, self.ledger.until + stall)
+        self._charge_stall(at)
         if steps > 0:
             redone = min(beat.step, self.furthest_step) - self.step
             self.charge(

@@ -126,3 +126,4 @@ class Report:
     pace: Pace | None = None
     save_plan: SavePlan | None = None
     saves_failing: str | None = None
+    incidents: tuple[Incident, ...] = ()  # the record's, and older ones that were open until lately

@@ -180,7 +180,7 @@ def _after_loss(field: Field) -> Change | None:
         # They alone finish the step in flight. Joiners follow in the next roster.
         size = len(_pods(holders))
         return Change(tuple(holders), urgent=True, paused=usable_size(size, field) != size)
-    if _last_save_pending(field):
+    if _last_save_pending(field) or _last_step_pending(field):
         return None
     pool = _candidates(field)
     chosen = pool[: usable_size(len(pool), field)]
@@ -193,6 +193,19 @@ def _last_save_pending(field: Field) -> bool:
         worker.present and worker.notice and worker.state and worker.state.saves.uploading
         for worker in field.workers.values()
     )
+
+
+def _last_step_pending(field: Field) -> bool:
+    """Members that were told to save and stop may still be in a step, which a new roster would interrupt."""
+    lineup = field.lineup
+    if field.mode is not Mode.RESTART or lineup.members:
+        return False
+    if field.now - lineup.issued_at > field.rules.hang_timeout_seconds:
+        return False
+    trainers = [field.trainer(member) for member in lineup.previous]
+    if not all(trainers) or any(field.workers[member.pod].gone for member in lineup.previous):
+        return False
+    return any(each and each.standpoint.holds and not each.exit for each in trainers)
 
 
 def _holds(field: Field, member: Member) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from seawall.coordinator import losses, progress, rosters
+from seawall.coordinator import incidents, losses, progress, rosters
 from seawall.coordinator.report import Activity, Record, Report, SavePlan, Standing, WorkerView
 from seawall.coordinator.rosters import Field
 from seawall.coordinator.state import JobState
@@ -191,7 +191,7 @@ def record(job: JobState) -> Record:
         )
         if job.listed
         else tuple(sorted(job.retired_before)),
-        incidents=job.log.published,
+        incidents=job.log.published[-incidents.KEPT :],
         commit=job.commit,
         output_uri=job.output_uri,
     )
@@ -214,4 +214,5 @@ def report(job: JobState) -> Report:
         pace=progress.pace([beat for worker in members for beat in worker.beats.values()]),
         save_plan=save_plan(job) if saves and job.mode else None,
         saves_failing=_saves_failing(job),
+        incidents=job.log.published,
     )

@@ -71,7 +71,7 @@ class TrainerState:
     """One of a pod's processes. Its place in `WorkerState.trainers` is its local rank."""
 
     id: int  # unique within the pod: a restarted process has a new one
-    standpoint: Standpoint = Standpoint()
+    standpoint: Standpoint
     joined: bool = False  # it has called seawall.join()
     seat: Seat | None = None  # the latest that it was given
     exit: Exit | None = None
@@ -185,7 +185,6 @@ class Tuning:
     hang_timeout_seconds: float = 300
     interval_seconds: float | None = None
     micro_batch_size: int | None = None
-    cured: bool = False  # a straggler has caught up
     checksum_every_steps: int = 100
     audit_every_steps: int = 0
 
@@ -216,6 +215,7 @@ class Finding:
     message: str
     pod: str | None = None  # the culprit, if there is one
     micro_batch_size: int | None = None
+    cured: bool = False  # a straggler has caught up
 
 
 @message

@@ -52,6 +52,13 @@ class Situation:
 
 
 @message
+class Acquaintance:
+    """The leader's vault, so that a joiner's can check that they share a `file://` directory."""
+
+    vault: Peer
+
+
+@message
 class Farewell:
     """A trainer's account of why it is about to end."""
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from seawall.protocol import wire
 from seawall.protocol.control import Seeded
+from seawall.protocol.local import Acquaintance
 from seawall.protocol.snapshots import DataPosition, Source
 from seawall.training import codec, integrity, transfer
 from seawall.training.ballots import Ballot
@@ -160,6 +161,7 @@ class Replica:
         if group.rank == donor:
             transfer.send(channel, tensors)
         else:
+            self._link.send(Acquaintance(group.colleagues[donor].vault))
             tree, specs, position, micro_batch_size = tally.told("offer")[donor]
             self._take(wire.from_plain(DataPosition, json.loads(position)), micro_batch_size)
             self.tracked.load_state_dict(codec.decode(tree, transfer.receive(channel, specs)), adopt=True)

@@ -1,0 +1,180 @@
+"""The coordinator's state machine among model agents, over connections that delay, break and lose messages."""
+
+import dataclasses
+import itertools
+import random
+from collections import deque
+
+from seawall.coordinator import summary
+from seawall.coordinator.facts import Ending, PodFact
+from seawall.coordinator.machine import Machine
+from seawall.coordinator.report import Record, Standing
+from seawall.protocol.control import (
+    Beat,
+    Heartbeat,
+    Orders,
+    Seat,
+    Stage,
+    Standpoint,
+    TrainerState,
+    WorkerState,
+)
+from seawall.protocol.saves import SaveState
+from seawall.protocol.terms import Cause, Mode
+
+TICK = 0.25
+
+
+class Agent:
+    """An agent and its one in-place trainer."""
+
+    def __init__(self, pod):
+        self.pod, self.orders, self.seat = pod, Orders(), None
+        self.standpoint = Standpoint(Stage.READY)
+        self.connected = self.dead = self.frozen = False
+        self.notice = self.sent = None
+        self.step = self.step_roster = 0
+        self.stepped_at = None
+        self.up, self.down = deque(), deque()  # (when it arrives, message)
+
+    def stand(self, **changes):
+        self.standpoint = dataclasses.replace(self.standpoint, **changes)
+
+    def state(self):
+        trainer = TrainerState(1, self.standpoint, True, self.seat)
+        return WorkerState(
+            "host", 1, 2, Mode.IN_PLACE, True, (trainer,), self.notice, saves=SaveState(opened=True)
+        )
+
+    def hear(self, orders):
+        known = self.orders.roster
+        newer = known is None or (orders.roster and orders.roster.number > known.number)
+        self.orders = orders if newer else dataclasses.replace(orders, roster=known)
+        if (roster := self.orders.roster) and roster.ranks:
+            self.seat = Seat(roster.number, roster.ranks[0], roster.world_size, roster.paused)
+        if orders.discard:
+            self.stand(holds=False)
+
+
+class World:
+    def __init__(self, seed, rules):
+        self.random, self.rules, self.now = random.Random(seed), rules, 1000.0
+        self.agents, self.names = {}, itertools.count(1)
+        self.ceiling, self.machine, self.record = 0, None, Record()
+        self.lineups, self.seedings, self.latency = {}, 0, 1.0
+        self.restart_coordinator()
+
+    def restart_coordinator(self):
+        self.machine = Machine(self.rules, dataclasses.replace(self.record, roster=self.ceiling), self.now)
+        self.ceiling += 1000
+        for agent in self.agents.values():
+            self.cut(agent)
+
+    def cut(self, agent):
+        """Whatever was on its way is lost."""
+        agent.connected, agent.sent = False, None
+        agent.up.clear()
+        agent.down.clear()
+        self.machine.disconnect(agent.pod)
+
+    def kill(self, agent):
+        agent.dead = True
+        self.cut(agent)
+
+    @property
+    def living(self):
+        return [agent for agent in self.agents.values() if not agent.dead]
+
+    def _post(self, queue, message):
+        queue.append(
+            (max(queue[-1][0] if queue else 0, self.now + self.random.random() * self.latency), message)
+        )
+
+    def _arrivals(self, queue):
+        while queue and queue[0][0] <= self.now:
+            yield queue.popleft()[1]
+
+    def tick(self):
+        self.now += TICK
+        self._control()
+        for agent in self.living:
+            for message in self._arrivals(agent.up):
+                self.machine.hear(agent.pod, message, self.now)
+            if not agent.frozen:
+                self._run_agent(agent)
+        self._train()
+        for pod, orders in self.machine.advance(self.now):
+            self._post(self.agents[pod].down, orders)
+        lineup = self.machine.job.lineup
+        if lineup.members and lineup.number > self.ceiling - 1000:
+            assert self.lineups.setdefault(lineup.number, lineup.members) == lineup.members, (
+                "a number was reused"
+            )
+            assert lineup.number == max(self.lineups) <= self.ceiling
+
+    def _control(self):
+        facts = [
+            PodFact(
+                each.pod,
+                each.pod,
+                not each.dead,
+                ending=Ending(Cause.NODE_LOST, "gone") if each.dead else None,
+            )
+            for each in self.agents.values()
+        ]
+        self.machine.observe(self.rules, facts, self.ceiling, self.now)
+        report = summary.report(self.machine.job)
+        self.record = report.record
+        counted = (Standing.STARTING, Standing.ACTIVE, Standing.SPARE)
+        for pod, view in report.workers.items():
+            if view.standing is Standing.RETIRED and pod in self.agents:
+                self.kill(self.agents.pop(pod))
+        for _ in range(
+            self.rules.max_workers - sum(view.standing in counted for view in report.workers.values())
+        ):
+            pod = f"w{next(self.names)}"
+            self.agents[pod] = Agent(pod)
+
+    def _run_agent(self, agent):
+        if not agent.connected and self.random.random() < 0.5:
+            agent.connected = True
+            self.machine.connect(agent.pod, self.now)
+        for orders in self._arrivals(agent.down):
+            agent.hear(orders)
+        if agent.notice and not agent.standpoint.holds:
+            self.kill(agent)
+        elif agent.connected:
+            if agent.state() != agent.sent:
+                agent.sent = agent.state()
+                self._post(agent.up, agent.sent)
+            age = None if agent.stepped_at is None else self.now - agent.stepped_at
+            beat = Beat(
+                1, agent.standpoint.settled, agent.step, agent.step_roster, agent.step, age, age, 0, busy=True
+            )
+            self._post(agent.up, Heartbeat((beat,)))
+
+    def _train(self):
+        """A roster whose members are all awake and know of no later one settles, and then steps."""
+        groups = {}
+        for agent in self.living:
+            if not agent.frozen and agent.seat and agent.seat.roster == agent.orders.roster.number:
+                groups.setdefault(agent.seat.roster, []).append(agent)
+        for number, members in groups.items():
+            if len(members) < members[0].seat.world_size:
+                continue
+            assert sorted(each.seat.rank for each in members) == list(range(len(members)))
+            holders = [each for each in members if each.standpoint.holds]
+            self.seedings += not holders
+            step = max((each.step for each in holders), default=0)
+            for agent in members:
+                agent.stand(holds=True, settled=number)
+                agent.step = step
+                if not agent.seat.paused:
+                    agent.step, agent.step_roster, agent.stepped_at = step + 1, number, self.now
+
+    def run(self, seconds):
+        for _ in range(round(seconds / TICK)):
+            self.tick()
+
+    def holders(self):
+        return [agent for agent in self.living if agent.standpoint.holds]

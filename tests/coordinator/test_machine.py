@@ -1,0 +1,104 @@
+import pytest
+
+from seawall.coordinator import summary
+from seawall.coordinator.facts import Rules
+from seawall.coordinator.report import Activity
+from seawall.protocol.control import Finding
+from seawall.protocol.terms import Action, Cause
+from tests.coordinator.simulation import World
+
+STRICT = {"max_restarts": 0, "backoff_limit": 0}
+
+
+def disturb(world, *, deadly):
+    agent, roll = world.random.choice(world.living), world.random.random()
+    if roll < 0.15:
+        world.restart_coordinator()
+    elif roll < 0.4:
+        world.cut(agent)
+    elif roll < 0.6:
+        agent.frozen = not agent.frozen
+    elif roll < 0.7 and agent.seat:
+        agent.stand(broken=agent.seat.roster)
+    elif roll < 0.85:
+        agent.notice = "SIGTERM"
+    elif deadly:
+        world.kill(agent)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_job_trains_at_full_size_again_after_any_run_of_bad_luck(seed):
+    """`World.tick` checks throughout that numbers only rise and that each names one set of ranks."""
+    deadly = seed % 2 == 0
+    world = World(
+        seed, Rules(min_workers=1 + seed % 3, max_workers=4, multiple_of=1 + (seed % 5 == 0), **STRICT)
+    )
+    world.run(10)
+    for _ in range(25):
+        if world.living:
+            disturb(world, deadly=deadly)
+        world.run(world.random.choice([0.25, 0.5, 1, 3, 7]))
+    for agent in world.living:
+        agent.frozen = False
+    world.latency = 0
+    world.run(30)
+
+    report, step = summary.report(world.machine.job), world.machine.job.progress.step
+    world.run(2)
+    assert (report.outcome, report.activity) == (None, Activity.TRAINING)
+    assert world.machine.job.progress.step > step
+    assert len(world.machine.job.lineup.members) == len(world.holders()) == 4
+    assert (report.record.restarts, report.record.replacements) == (0, 0)
+    assert all(incident.recovery_seconds is not None for incident in report.incidents)
+    assert deadly or world.seedings == 1, "the state was given up although no holder died"
+
+
+def trained(workers=4, **rules):
+    world = World(0, Rules(min_workers=workers, max_workers=workers, **rules))
+    world.latency = 0
+    world.run(10)
+    return world
+
+
+def test_a_coordinator_that_stood_still_blames_nobody():
+    world = trained()
+    world.now += 60
+    world.machine.excuse(60)
+    world.machine.advance(world.now)
+    world.run(10)
+    assert (world.record.incidents, len(world.lineups)) == ((), 1)
+
+
+def test_no_roster_is_numbered_above_the_stored_ceiling():
+    world = trained()
+    issued = world.machine.job.lineup.number
+    world.kill(world.living[0])
+    world.machine.job.roster_ceiling = issued
+    world.machine.advance(world.now)
+    assert world.machine.job.lineup.number == issued
+
+
+def test_every_one_of_many_simultaneous_losses_is_reported():
+    world = trained(40)
+    for agent in world.living[:30]:
+        world.kill(agent)
+    world.run(15)
+    report = summary.report(world.machine.job)
+    assert (len(report.incidents), len(report.record.incidents)) == (30, 10)
+
+
+def test_a_straggler_that_stays_slow_is_replaced_only_once_its_replacement_trains():
+    world = trained()
+    sizes = []
+    for _ in range(32):
+        if "w2" in world.agents:
+            world.machine.hear("w1", Finding(Cause.STRAGGLER, Action.REBALANCE, "slow", "w2"), world.now)
+        for _ in range(40):
+            world.tick()
+            sizes.append(len(world.machine.job.lineup.members))
+    assert [(each.cause, each.node, each.action) for each in world.record.incidents] == [
+        (Cause.STRAGGLER, "w2", Action.REBALANCE),
+        (Cause.STRAGGLER, "w2", Action.REPLACE),
+    ]
+    assert "w2" not in world.agents
+    assert (set(sizes), list(world.record.avoided_nodes)) == ({4}, ["w2"])

@@ -1,0 +1,47 @@
+import contextlib
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from seawall.protocol import wire
+from seawall.protocol.control import Heartbeat, Hello, Orders, Roster, WorkerState
+from seawall.protocol.terms import Mode
+
+ORDERS = Orders(
+    Mode.IN_PLACE, roster=Roster(7, Mode.IN_PLACE, 6, 4, 2, False, (2, None), (5, 0)), restart=(3,)
+)
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.sampled_from(["beats", "trainer", "step", "id"]), inner)
+    ),
+    max_leaves=8,
+)
+
+
+def test_a_message_comes_back_equal():
+    assert wire.decode(wire.encode(ORDERS)[4:]) == ORDERS
+
+
+def test_a_later_releases_extra_fields_are_ignored():
+    assert wire.decode(b'["Hello", {"version": 1, "token": "t", "new": [1]}]') == Hello(1, "t")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"[]", b'["Popen", {}]', b'["Hello", {"version": true, "token": ""}]', b"[" * 10**5],
+    ids=range(5),
+)
+def test_what_is_no_message_is_refused(body):
+    with pytest.raises(wire.ProtocolError):
+        wire.decode(body)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.sampled_from([Heartbeat, WorkerState, Orders]), JSON)
+def test_any_json_gives_the_named_type_or_a_protocol_error(kind, fields):
+    with contextlib.suppress(wire.ProtocolError):
+        assert type(wire.decode(json.dumps([kind.__name__, fields]).encode())) is kind
