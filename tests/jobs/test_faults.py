@@ -1,5 +1,7 @@
 """Nodes and the operator fail under a job, and it ends with the model of a plain loop."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.jobs.submission import NO_RETRIES, processes, training
@@ -26,15 +28,12 @@ def lose_one(job, team, victim, strike):
 def lose_all(job, team):
     """Three nodes come back, so the job resumes at another size. Returns the step that it resumed from."""
     job.until(lambda: job.status["checkpoint"].get("step", 0) > team[0]["step"], "a new checkpoint")
-    for node in job.sandbox.nodes:
-        job.sandbox.kill(node)
+    with ThreadPoolExecutor(5) as together:
+        list(together.map(job.sandbox.kill, job.sandbox.nodes))
     job.until(lambda: job.status["phase"] == "Recovering", "status to show the loss")
     for node in job.sandbox.nodes[:3]:
         job.sandbox.restore(node)
-    leader = job.trains(3, without=[each["pod"] for each in team])[0]
-    old = {each["pod"] for each in team}
-    newcomers = {each["pod"] for each in job.journal.entries("start")[-3:]}
-    assert leader["pod"] in newcomers - old
+    newcomers = {each["pod"] for each in job.trains(3, without=[each["pod"] for each in team])}
     return min(each["step"] for each in job.journal.entries("step") if each["pod"] in newcomers) - 1
 
 

@@ -11,15 +11,15 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from seawall.api.status import Status
+from seawall.api.status import Phase, Status
 from seawall.cli.text import printable
 
-_REPEAT_SECONDS = 10  # between plain lines in which only the step has changed
+_REPEAT_SECONDS = 10  # between plain lines, while the phase and the number of workers stay the same
 _COLOURS = {"training": "green", "starting": "yellow", "preempted": "red", "killed": "red"}
 
 
 def progress(status: Status) -> str:
-    if not status.step:
+    if not status.step or status.phase is Phase.RECOVERING:
         return f"{status.phase or 'Pending':<10}  {_first_sentence(status)}".rstrip()
     workers = status.workers.active if status.workers and not status.finished else None
     parts = [
@@ -51,7 +51,8 @@ class Screen:
         self._console = console
         self._live = Live(console=console, auto_refresh=False, transient=True)
         self._started_at = time.monotonic()
-        self._shown: object = None
+        self._gist: object = None
+        self._line = ""
         self._shown_at = 0.0
 
     def __enter__(self) -> Self:
@@ -72,9 +73,10 @@ class Screen:
             self._live.update(_picture(status, nodes), refresh=True)
             return
         gist = (status.phase, status.workers and status.workers.active)
-        if status.phase and (gist != self._shown or time.monotonic() - self._shown_at > _REPEAT_SECONDS):
-            self._shown, self._shown_at = gist, time.monotonic()
-            self.say(f"  {progress(status)}")
+        due = gist != self._gist or time.monotonic() - self._shown_at > _REPEAT_SECONDS
+        if status.phase and due and (line := progress(status)) != self._line:
+            self._gist, self._line, self._shown_at = gist, line, time.monotonic()
+            self.say(f"  {line}")
 
     def clear(self) -> None:
         self._live.update("", refresh=self._live.is_started)
