@@ -66,6 +66,8 @@ def shared_environment(pod: Pod, processes: int) -> dict[str, str]:
         "TORCH_NCCL_ENABLE_MONITORING": str(int(nccl.enable_monitoring)),
         "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": str(nccl.heartbeat_timeout_seconds),
         **({"OMP_NUM_THREADS": "1"} if processes > 1 else {}),
+        # Even an optimizer makes PyTorch look for a temporary directory, and the root may be read-only.
+        **({} if os.access("/tmp", os.W_OK) else {"TMPDIR": str(pod.work_dir)}),
     }
     library = str(Path(seawall.__file__).parent.parent)
     return {
