@@ -25,7 +25,7 @@ class Progress:
         self.workers = 0
         self.idle_workers = 0
         self.ledger = Ledger(
-            min(now, record.accounted_until or now),
+            now if record.accounted_until is None else min(now, record.accounted_until),
             dict(record.ledger_seconds),
             dict(record.ledger_worker_seconds),
         )
