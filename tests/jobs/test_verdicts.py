@@ -21,6 +21,8 @@ def test_a_script_that_always_raises_fails_the_job_with_its_traceback(real_job):
     assert "in loss_fn" in status["message"]
     assert "RuntimeError: the labels are off by one" in status["message"]
     assert (set(job.causes), job.incidents[-1]["action"]) == ({"Crash"}, "Fail")
+    assert not job.events("Running")  # an exception is not the loop's end
+    assert not [each for each in job.incidents if "recoverySeconds" in each]
     # A minute, or the same number of pod starts on a machine where one takes over ten seconds.
     start_seconds = job.journal.entries("start")[0]["time"] - applied_at
     assert time.time() - applied_at < max(60, 6 * start_seconds)

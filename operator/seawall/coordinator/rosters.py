@@ -130,7 +130,17 @@ class Field:
 
     @cached_property
     def finishing(self) -> bool:
-        return self.ending or any(t.standpoint.stage is Stage.FINISHED for t in self.trainers())
+        """Whether a member is at the loop's end, where no further step can show that the job is well."""
+        return any(self._got_through(trainer) for trainer in self.trainers())
+
+    def _got_through(self, trainer: TrainerState) -> bool:
+        standpoint, exit = trainer.standpoint, trainer.exit
+        if exit and exit.kind is ExitKind.DONE:
+            return True
+        if standpoint.stage is Stage.LEFT:
+            # An exception leaves the loop just as a `break` does, and is heard of only a moment later.
+            return exit is None and standpoint.stepped == self.lineup.number
+        return standpoint.stage in (Stage.FINISHED, Stage.RELEASED)
 
 
 def next_roster(field: Field, *, give_up: bool) -> Change | None:
