@@ -41,7 +41,7 @@ class Transformer(nn.Module):
         mask = nn.Transformer.generate_square_subsequent_mask(LENGTH, x.device)
         for block in self.blocks:
             x = block(x, mask, is_causal=True)
-        return self.head(x)
+        return self.head(x.flatten(0, 1))
 
 
 def main():
@@ -60,7 +60,7 @@ def main():
 
     def loss_fn(batch):
         tokens, following = batch
-        return nn.functional.cross_entropy(model(tokens).flatten(0, 1), following.flatten())
+        return nn.functional.cross_entropy(model(tokens), following.flatten())
 
     for step in job.steps(make_data(), batch_size=64, max_steps=args.steps):
         loss = step.backward(loss_fn)

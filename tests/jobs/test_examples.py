@@ -14,7 +14,9 @@ pytestmark = pytest.mark.sandbox
 
 
 @pytest.mark.parametrize(
-    ("name", "last_layer", "shape"), [("digits", "4", (10, 128)), ("fsdp", "head", (16, 64))]
+    ("name", "last_layer", "shape"),
+    [("digits", "4", (10, 128)), ("fsdp", "head", (16, 64))],
+    ids=["digits", "fsdp"],
 )
 def test_an_example_succeeds_and_its_model_can_be_fetched(
     warm_job, sandbox, tmp_path, name, last_layer, shape
