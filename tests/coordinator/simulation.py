@@ -1,4 +1,4 @@
-"""The coordinator's state machine among model agents, over connections that delay, break and lose messages."""
+"""The coordinator's state machine among model agents, over links that delay and lose messages."""
 
 import dataclasses
 import itertools

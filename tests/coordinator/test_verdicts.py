@@ -70,7 +70,8 @@ def test_only_new_steps_refill_a_budget(new_steps, seconds, reports_steps, refil
 
 
 def stack(file, function, line=1):
-    return f'Thread 0x1:\n  File "/lib/threading.py", line 9 in run\n\nThread 0x2:\n  File "{file}", line {line} in {function}\n'
+    other = 'Thread 0x1:\n  File "/lib/threading.py", line 9 in run'
+    return f'{other}\n\nThread 0x2:\n  File "{file}", line {line} in {function}\n'
 
 
 COLLECTIVE = stack("/site/torch/distributed/distributed_c10d.py", "all_reduce")

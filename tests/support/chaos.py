@@ -190,7 +190,7 @@ class Chaos:
                 continue
 
     def growth(self):
-        """For the two longest-lived processes: faults seen, and medians over their second and last quarter."""
+        """For the two oldest processes: faults seen, and medians over their second and last quarter."""
         for samples in sorted(self.usage.values(), key=len)[-2:]:
             quarter = max(1, len(samples) // 4)
             early, late = samples[quarter : 2 * quarter] or samples, samples[-quarter:]

@@ -93,7 +93,7 @@ def test_half_written(crew, damage):
 
 @pytest.mark.parametrize("checkpoint", [{}, None])
 def test_stop_then_resume(crew, checkpoint):
-    """Only one rank calls stop(). With a store all nodes die after the loop; without one, the leader's does."""
+    """One rank calls stop(). With a store all nodes die after the loop; without one, the leader's does."""
     crew.journal.arm("stop", "stepped", step=40, rank=1)
     crew.journal.arm("wait", "after the loop", rank=0, flag="never")
     job = crew(script(steps=100), checkpoint=checkpoint, **PAIR)

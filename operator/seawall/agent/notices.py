@@ -82,6 +82,6 @@ async def wait_for_notice(cloud: str, url: str | None, *, on_trouble: Callable[[
             if failures == 30 // period_seconds:
                 on_trouble(
                     f"{cloud}'s notices cannot be read at {base}: {error}. Pods must be able to reach the "
-                    "metadata service (on AWS, with a hop limit of 2); otherwise remove recovery.cloudNotices."
+                    "metadata service (on AWS, with a hop limit of 2); or else remove recovery.cloudNotices."
                 )
         await asyncio.sleep(period_seconds)

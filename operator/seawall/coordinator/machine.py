@@ -174,8 +174,8 @@ class Machine:
             if needed > state.grace_seconds:
                 job.announce(
                     "NoticeTooShort",
-                    f"A step and a save take longer than the pod's grace period of {state.grace_seconds:g} s, so "
-                    "steps are lost if all workers get a notice at once. Raise terminationGracePeriodSeconds, "
+                    f"A step and a save outlast the pod's grace period of {state.grace_seconds:g} s, so "
+                    "steps are lost if all workers get a notice at once. Raise terminationGracePeriodSeconds "
                     "if the cloud's notice allows, or set a short checkpoint.intervalSeconds.",
                     warning=True,
                 )
@@ -282,7 +282,7 @@ class Machine:
         seats = sorted((each for each in seats if each[0].roster == number), key=lambda each: each[0].rank)
         members = [member for _, member, _ in seats]
         if len(members) < seats[0][0].world_size:
-            # A stand-in for those who are missing: it is dead at once, and marks the leader's place if need be.
+            # A stand-in for the missing: it is dead at once, and holds the leader's place if need be.
             members.insert(len(members) if seats[0][0].rank == 0 else 0, Member("", 0, None))
         job.highest_roster = max(job.lineup.number, number)
         job.lineup = Lineup(number, tuple(members), paused=seats[0][0].paused, issued_at=job.now)
@@ -355,7 +355,7 @@ class Machine:
 
     def _account(self) -> None:
         job, survey = self.job, self.job.survey()
-        # No step will tell of such a roster's recovery: a plain script reports none, a finished loop has none.
+        # No step tells of such a recovery: a plain script reports none, and a finished loop has none.
         stepless = survey.settled and job.lineup.members and (job.mode is None or survey.finishing)
         if stepless and job.progress.roster < job.lineup.number:
             inherited = job.progress.roster == 0  # it ran on while there was no coordinator

@@ -80,7 +80,7 @@ class Runner:
         self._schedule(0)
 
     def _schedule(self, delay_seconds: float) -> None:
-        """A large job rests between passes for longer than a pass takes, so it cannot crowd out the others."""
+        """A large job rests between passes for longer than a pass takes, so it cannot crowd out others."""
         loop = asyncio.get_running_loop()
         when = max(loop.time() + delay_seconds, self._rested_at)
         if self._stopped or (self._timer and self._timer.when() <= when):

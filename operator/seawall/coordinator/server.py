@@ -51,7 +51,12 @@ class Coordinator:
     async def start(self, host: str, port: int, tls: ssl.SSLContext | None) -> int:
         """Listens, and returns the port."""
         self._server = await asyncio.start_server(
-            self._serve, host, port, ssl=tls, ssl_handshake_timeout=tls and GREETING_SECONDS, backlog=4096
+            self._serve,
+            host,
+            port,
+            ssl=tls,
+            ssl_handshake_timeout=GREETING_SECONDS if tls else None,
+            backlog=4096,
         )
         self._ticker = asyncio.create_task(self._tick())
         return int(self._server.sockets[0].getsockname()[1])

@@ -65,7 +65,7 @@ def after_host_oom(
 
 
 def after_node_fault(budget: Budget, rules: Rules, *, again: bool, nodes_blamed: int) -> Verdict | None:
-    """For a fault that points at a node. None: it follows the job from node to node, so no node is to blame."""
+    """For a fault that points at a node. None: it follows the job, so no node is to blame."""
     if nodes_blamed >= max(2, rules.max_workers // 10):
         return None
     if again:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import prometheus_client
 
 from seawall.api.status import Status
-from seawall.coordinator.report import Record, Report
+from seawall.coordinator.report import Incident, Record, Report
 from seawall.protocol.saves import Commit
 from seawall.protocol.terms import Cause
 from seawall.telemetry.definitions import DEFINITIONS, JOB_LABELS, Definition
@@ -116,7 +116,7 @@ class Metrics:
                 for labels, value in (definition.read(status) if definition.read else {}).items():
                     self._sample(job, definition, labels, value)
             if report:
-                self._count_events(job, report.record)
+                self._count_events(job, report.record, report.incidents or report.record.incidents)
 
     def forget_job(self, uid: str) -> None:
         if job := self._jobs.pop(uid, None):
@@ -146,8 +146,8 @@ class Metrics:
             family.labels(*job.labels, *labels).set(value)
             job.samples[key] = value
 
-    def _count_events(self, job: _Tracked, record: Record) -> None:
-        for incident in record.incidents:
+    def _count_events(self, job: _Tracked, record: Record, incidents: tuple[Incident, ...]) -> None:
+        for incident in incidents:
             if incident.number > job.latest_incident:
                 job.latest_incident = incident.number
                 job.unrecovered.add(incident.number)
@@ -160,7 +160,7 @@ class Metrics:
                 self._families["seawall_lost_steps_total"].labels(*job.labels).inc(
                     max(incident.lost_steps or 0, 0)
                 )
-        job.unrecovered.intersection_update(each.number for each in record.incidents)
+        job.unrecovered.intersection_update(each.number for each in incidents)
         if record.commit and _key(record.commit) != job.commit:
             job.commit = _key(record.commit)
             uploads = self._families["seawall_checkpoint_upload_seconds"]

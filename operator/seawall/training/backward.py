@@ -223,7 +223,7 @@ class Backward:
             if self._team.device.type == "cuda":
                 buckets.publish(0, 1)
                 torch.cuda.empty_cache()
-            message = f"{size} samples did not fit at step {call.step}, which is redone in micro-batches of {size // 2}."
+            message = f"{size} samples did not fit at step {call.step}. The micro-batch is now {size // 2}."
             self._report(Finding(Cause.DEVICE_OOM, Action.SHRINK_MICRO_BATCH, message, pod, size // 2))
         return bool(short) or tally.any("late") or tally.any("empty piece")
 
@@ -260,7 +260,7 @@ class Backward:
         return self._vitals.loss
 
     def rehearse(self, call: Call, *, parts: int) -> list[float]:
-        """Runs a finished call on its batch's first piece, to no effect. Returns the loss and the gradient's norm."""
+        """Runs a finished call on its first piece, to no effect. Returns the loss and gradient norm."""
         split = Split((1,) * parts, self._feed.micro_batch_size, self._feed.group_size)
         part = split.pieces(self._feed.order.size(call.step), 0)[0]
         held = [parameter.grad for parameter in call.parameters]
@@ -282,7 +282,7 @@ class Backward:
                 parameter.grad = gradient
 
     def audit(self) -> None:
-        """All ranks compute one piece, which takes no longer than if two did, and a majority names a wrong one."""
+        """All ranks compute one piece, as fast as two would, and a majority names any that is wrong."""
         if not self.calls or self._in_lockstep:
             return
 

@@ -40,7 +40,7 @@ def _plan(parameters: Sequence[Parameter]) -> list[_Bucket]:
 
 
 class Buckets:
-    """The gradients of one set of parameters. An attempt is `begin`, backward passes, `flush`, a wait, `end`."""
+    """One set of parameters' gradients. An attempt is `begin`, backward passes, `flush`, a wait, `end`."""
 
     def __init__(self, parameters: Sequence[Parameter]) -> None:
         self.parameters = list(parameters)

@@ -1,4 +1,4 @@
-"""Module buffers, such as BatchNorm's statistics: they follow the leader's, and roll back when a step is redone."""
+"""Module buffers, such as BatchNorm's statistics: they follow the leader's, and roll back in a redo."""
 
 from collections.abc import Sequence
 

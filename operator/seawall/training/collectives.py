@@ -1,6 +1,5 @@
 """Process groups that can be abandoned at any moment: what gloo and NCCL have in common."""
 
-import atexit
 import base64
 import threading
 from collections.abc import Callable, Sequence
@@ -134,8 +133,6 @@ class Collectives:
         _disposals[:] = [thread for thread in _disposals if thread.is_alive()]
         _disposals.append(threading.Thread(target=self._dispose, name="seawall-dispose", daemon=True))
         _disposals[-1].start()
-        atexit.unregister(_await_disposals)
-        atexit.register(_await_disposals)
 
     def _dispose(self) -> None:
         while self._former and self._former.is_alive():
@@ -168,7 +165,7 @@ class Collectives:
         raise NotImplementedError
 
 
-def _await_disposals() -> None:
+def await_disposals() -> None:
     """A thread that is inside torch when the interpreter ends would abort the process."""
     for thread in _disposals:
         thread.join(5)

@@ -59,7 +59,7 @@ class Evaluation:
         for value in named.values():
             if not (isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1)):
                 raise Misuse(
-                    "The function given to job.evaluate() must return its batch's mean: a number, or a dict of them."
+                    "job.evaluate()'s function must return its batch's mean: a number, or a dict of them."
                 )
         weight, *means = integrity.to_numbers(
             [torch.as_tensor(each, dtype=torch.float64) for each in (weight, *named.values())]

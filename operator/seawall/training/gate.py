@@ -1,4 +1,4 @@
-"""What happens between two steps: one vote, and then any check, save, change of roster or end that it calls for.
+"""Between two steps: one vote, and then any check, save, change of roster or end that it calls for.
 
 Every branch here depends only on a tally and on replicated state, so all ranks take the same one, even a
 rank that gets the tally relayed in a later roster.
@@ -116,8 +116,8 @@ class Gate:
             for verdict in feed.balance(group).observe(list(work.values())):
                 if group.rank == 0:
                     message = (
-                        f"Rank {verdict.rank} takes {verdict.slowdown:.1f} times as long per sample as the others, "
-                        "so it gets a smaller share of each batch."
+                        f"Rank {verdict.rank} takes {verdict.slowdown:.1f} times as long per sample as "
+                        "the others, so it gets a smaller share of each batch."
                     )
                     pod = group.colleagues[verdict.rank].pod
                     self._link.send(
@@ -182,7 +182,7 @@ class Gate:
         team.wait(superseded)
 
     def _rehearse(self) -> None:
-        """A joiner has seen the step's loss functions. It compiles them outside the roster, and joins again."""
+        """A joiner has seen the step's loss functions. It compiles them outside the roster, and rejoins."""
         team, backward = self._team, self._backward
         assert backward is not None
         parts = team.current.size

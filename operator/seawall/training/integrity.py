@@ -36,7 +36,7 @@ def to_numbers(scalars: Sequence[Tensor]) -> list[float]:
 
 
 def checksum(tracked: Tracked) -> int:
-    """Of the parameters and the optimizers' state. It changes with any one flipped bit, at the speed of a read."""
+    """Of the parameters and the optimizers' state. Any one flipped bit changes it, and it costs one read."""
     sums = []
     for tensor in _replicated(tracked):
         if tensor.numel() and not tensor.is_sparse:
@@ -67,14 +67,14 @@ def convict(checksums: Mapping[int, int], rank: int, step: int) -> bool:
     outvoted = dissenters(checksums)
     if outvoted is None:
         raise Corruption(
-            f"The {len(checksums)} replicas disagree at step {step} and none has a majority, so the job returns to "
+            f"The {len(checksums)} replicas disagree at step {step} with no majority, so the job returns to "
             "its last checkpoint. If this recurs, look for code that changes weights on some ranks only",
             outvoted=False,
         )
     if rank in outvoted:
         raise Corruption(
-            f"Its weights or optimizer state differ from those of {len(checksums) - len(outvoted)} other ranks "
-            f"at step {step}",
+            f"Its weights or optimizer state differ from those of {len(checksums) - len(outvoted)} "
+            f"other ranks at step {step}",
             outvoted=True,
         )
     return not outvoted

@@ -1,10 +1,12 @@
 """The library's public surface."""
 
+import atexit
 import contextlib
 import functools
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from seawall.protocol import local
 from seawall.protocol.control import Stage
 from seawall.protocol.terms import Mode
-from seawall.training import codec, evaluate, integrity, misuse, startup, streams
+from seawall.training import codec, collectives, evaluate, integrity, misuse, startup, streams
 from seawall.training.backward import Backward, LossFunction
 from seawall.training.ballots import Ballot
 from seawall.training.errors import Interrupted, Misuse
@@ -65,7 +67,7 @@ class Step:
     def backward(
         self, fn: LossFunction, *, params: Iterable[Parameter] | None = None, scaler: Any = None
     ) -> float:
-        """Sets `.grad` of `params` (default: all tracked) to the global batch's gradient, and returns its loss.
+        """Sets `.grad` of `params` (default: all tracked) to the global batch's gradient; returns its loss.
 
         `fn` takes one micro-batch, already on `job.device`, and returns its mean loss, or `(mean, weight)`.
         It may run any number of times on a rank, zero included. Every rank must make the same calls.
@@ -93,8 +95,18 @@ class Job:
         self._replica: Replica | None = None
         self._order: Order | None = None  # of job.loader()
         self._in_loop = self._stop_wanted = False
+        self._loops: weakref.WeakSet[Generator[Step, None, None]] = weakref.WeakSet()
+        atexit.register(self._close, os.getpid())
         if mode is Mode.RESTART:
             startup.start_default_group(self._team, backend)
+
+    def _close(self, pid: int) -> None:
+        """Process groups must be gone before the interpreter is, even if the script kept its iterator."""
+        if os.getpid() == pid:
+            for loop in list(self._loops):
+                loop.close()
+            self._team.disband()
+            collectives.await_disposals()
 
     @property
     def rank(self) -> int:
@@ -120,7 +132,7 @@ class Job:
         settings = self._link.introduction.settings
         if not self._link.supervised:
             launch = os.environ.get("TORCHELASTIC_RUN_ID"), os.environ.get("MASTER_PORT")
-            identity = (*launch, Path.cwd()) if launch[0] else (os.urandom(8),)
+            identity: tuple[object, ...] = (*launch, Path.cwd()) if launch[0] else (os.urandom(8),)
         else:
             identity = (settings.checkpoint.uri if settings.checkpoint else settings.job_uid,)
         return f"{derive(*identity):016x}"
@@ -199,13 +211,14 @@ class Job:
         feed = Feed(order, loader, self._vitals, total_steps=min(limits, default=None))
         feed.micro_batch_size, feed.group_size = micro_batch_size, group_size
         backward = Backward(self._team, self._tracked, feed, self._vitals)
-        return self._iterate(self._prepare(feed, backward), feed, backward)
+        self._loops.add(loop := self._iterate(self._prepare(feed, backward), feed, backward))
+        return loop
 
     def _prepare(self, feed: Feed | None, backward: Backward | None) -> Gate:
         if self._gate:
             raise Misuse(
-                "A job has one loop: job.steps() or job.restore() was called before. Pass epochs= to job.steps(), "
-                "and switch between phases by step.number."
+                "A job has one loop: job.steps() or job.restore() was called before. Pass epochs= to "
+                "job.steps(), and switch between phases by step.number."
             )
         if self._tracked.directories() and self._tracked.sharded:
             raise Misuse("A seawall.Directory cannot be tracked beside a sharded model. Track the objects.")
@@ -235,7 +248,7 @@ class Job:
         self._link.stand(stage=stage)
         self._team.disband()
 
-    def _iterate(self, gate: Gate, feed: Feed, backward: Backward) -> Iterator[Step]:
+    def _iterate(self, gate: Gate, feed: Feed, backward: Backward) -> Generator[Step, None, None]:
         def check_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:
             if not backward.computing:
                 misuse.check_optimizer(optimizer, self._tracked)

@@ -1,4 +1,4 @@
-"""The trainer's connection to its agent. A thread reads it, so news arrives while the main thread computes."""
+"""The trainer's connection to its agent. A thread reads it, so news arrives during a step."""
 
 import contextlib
 import faulthandler

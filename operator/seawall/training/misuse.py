@@ -34,7 +34,7 @@ def dataset_length(dataset: Any, caller: str) -> int:
     ):
         kind = "an IterableDataset" if isinstance(dataset, IterableDataset) else f"a {type(dataset).__name__}"
         raise Misuse(
-            f"{caller}() got {kind}, which cannot be indexed, so its samples cannot be shared out again after "
+            f"{caller}() got {kind}, which cannot be indexed, so its samples cannot be dealt out again after "
             "a failure. Pass a map-style dataset, one with __len__ and __getitem__, or a seawall.Stream."
         )
     if not len(dataset):
@@ -94,7 +94,7 @@ def check_optimizer(optimizer: Optimizer, tracked: Tracked) -> None:
         optimizer is each for each in _reachable(tracked)
     ):
         raise Misuse(
-            f"The {type(optimizer).__name__} optimizer is not tracked, so its state would be lost in a failure. "
+            f"The {type(optimizer).__name__} optimizer is not tracked, so a failure would lose its state. "
             "Call job.track(optimizer=optimizer) before job.steps()."
         )
 
@@ -119,7 +119,7 @@ def enabled_scaler(scaler: Any, tracked: Tracked, device: torch.device) -> Any:
         return None
     if not any(scaler is each for each in _reachable(tracked)):
         raise Misuse(
-            "The GradScaler is not tracked, so ranks would scale their gradients differently after a failure. "
+            "The GradScaler is not tracked, so ranks would scale gradients differently after a failure. "
             "Call job.track(scaler=scaler) before job.steps()."
         )
     if getattr(scaler, "_scale", None) is None:
@@ -135,7 +135,7 @@ def mean_and_weight(result: Any, samples: int, caller: str) -> tuple[Any, Any]:
         isinstance(weight, numbers.Real) or (isinstance(weight, Tensor) and weight.numel() == 1)
     ):
         raise Misuse(
-            f"The function given to {caller}() must return a mean, or (mean, weight) with one number as weight."
+            f"The function given to {caller}() must return a mean, or (mean, weight) with a scalar weight."
         )
     return result[0], weight.detach() if isinstance(weight, Tensor) else float(weight)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import ErrorType
 
 from seawall.training.collectives import Collectives
 
@@ -46,7 +47,7 @@ class Nccl(Collectives):
                 return False
             if waited > _SPIN_SECONDS:
                 time.sleep(0.0001)
-        if (error := self._backend.get_error()) != dist.distributed_c10d.ErrorType.SUCCESS:
+        if (error := self._backend.get_error()) != ErrorType.SUCCESS:
             raise RuntimeError(f"NCCL reports {error}")
         return work.wait()
 

@@ -1,9 +1,11 @@
-"""This process's copy of the job's state, and the three places that it can come from: the script, a checkpoint or a peer."""
+"""This process's copy of the job's state, which comes from the script, a checkpoint or a peer."""
 
 import json
 import math
 import sys
 from dataclasses import replace
+
+from torch import Tensor
 
 from seawall.protocol import wire
 from seawall.protocol.control import Seeded
@@ -94,7 +96,7 @@ class Replica:
         elif self.step:
             self._link.leave("the job starts over, and its model is no longer the initial one")
         if group.rank == 0:
-            self._link.send(Seeded(self.step, source and f"{source.tier} ({source.name})"))
+            self._link.send(Seeded(self.step, f"{source.tier} ({source.name})" if source else None))
         return True
 
     def _restore(self, group: Group) -> Source | None:
@@ -103,7 +105,7 @@ class Replica:
         def together(ballot: Ballot) -> Ballot:
             return group.vote("0 the choice of a checkpoint", ballot) if self.sharded else ballot
 
-        vaults, damaged = list(dict.fromkeys(each.vault for each in group.colleagues)), []
+        vaults, damaged = list(dict.fromkeys(each.vault for each in group.colleagues)), list[str]()
         while True:
             choice = Ballot()
             if group.rank == 0 and (found := self.checkpoints.locate(vaults, skip=damaged)):
@@ -133,7 +135,7 @@ class Replica:
 
     def share(self, group: Group, holders: list[int]) -> None:
         donor, joiners = holders[0], sorted(set(range(group.size)) - set(holders))
-        ballot, tensors = Ballot(), []
+        ballot, tensors = Ballot(), list[Tensor]()
         if (
             group.rank in holders
             and len(holders) > 1

@@ -1,4 +1,4 @@
-"""What `join()` sets up in a process: its device, its backend, its last words and its default process group."""
+"""What `join()` sets up in a process: its device, backend, last words and default process group."""
 
 import os
 import socket
@@ -31,12 +31,12 @@ def choose_device(link: Link) -> tuple[torch.device, type[Collectives]]:
                 "spec.backend is NCCL, but torch sees no GPU. Use a CUDA image and ask for nvidia.com/gpu."
             )
         if me.settings.gpus:
-            message = "The pod has GPUs that torch does not see, so it trains on the CPU. Use a CUDA build of torch."
+            message = "torch does not see the pod's GPUs, so it trains on the CPU. Use a CUDA build of torch."
             link.send(Remark("GpuUnused", message, warning=True))
         return torch.device("cpu"), Gloo
     if me.local_world_size > gpus and wanted is not Backend.GLOO:
         raise Misuse(
-            f"This worker has {me.local_world_size} processes and {gpus} GPUs, but NCCL needs a GPU for each. "
+            f"This worker has {me.local_world_size} processes and {gpus} GPUs, but NCCL needs one GPU each. "
             "Lower processesPerWorker, or set spec.backend: Gloo."
         )
     device = torch.device("cuda", me.local_rank % gpus)

@@ -33,9 +33,9 @@ class Balance:
     def observe(self, work: Sequence[tuple[float, int]]) -> list[Verdict]:
         """`work` is each rank's seconds and samples over the last SAMPLE_EVERY_STEPS steps."""
         self._steps += SAMPLE_EVERY_STEPS
-        for rank, (seconds, samples) in enumerate(work):
-            self._seconds[rank] += seconds
-            self._samples[rank] += samples
+        for rank, (its_seconds, its_samples) in enumerate(work):
+            self._seconds[rank] += its_seconds
+            self._samples[rank] += its_samples
         if max(self._seconds) < WINDOW_SECONDS:
             return []
         seconds, samples, steps = self._seconds, self._samples, self._steps

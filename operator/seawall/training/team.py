@@ -126,7 +126,7 @@ class Team:
             pulse.waiting = before
 
     def wait(self, condition: Callable[[], object]) -> None:
-        """Waits on the coordinator. A rank on notice gives up while there is still time to finish its uploads."""
+        """Waits on the coordinator. A rank on notice gives up in time to finish its uploads."""
         link = self.link
         with self.waiting():
             link.wait(lambda: condition() or link.noticed_at)

@@ -164,8 +164,8 @@ class VoteTree:
             if theirs != topic:
                 ours, theirs = (each.partition(" ")[2] for each in (topic, theirs))
                 self._out_of_step(
-                    f"The ranks are out of step: one is in {ours} while another is in {theirs}. Every rank must "
-                    "make the same calls in the same order, so none belongs under `if job.is_leader`."
+                    f"The ranks are out of step: one is in {ours} while another is in {theirs}. Every rank "
+                    "must make the same calls in the same order, so none belongs under `if job.is_leader`."
                 )
             if kind == _BALLOT:
                 return
@@ -178,7 +178,7 @@ class VoteTree:
         raise Misuse(message)
 
     def watch(self, topic: str) -> None:
-        """For a rank that waits in a collective before its vote: notices a neighbour that is dead or elsewhere."""
+        """While this rank waits in a collective: notices a neighbour that is dead or elsewhere."""
         try:
             if self._parent and self._announced != topic:
                 self._announced = topic
