@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from rich.console import Console
 
-from seawall.cli import overview, page
+from seawall.cli import logs, overview, page
 from seawall.cli.text import duration
 from tests.cli.running import HOSTILE, Page
 from tests.controller.builders import job
@@ -80,6 +80,12 @@ def test_hostile_text_stays_text_on_a_terminal():
     shown = on_a_terminal(running(HOSTILE))
     assert "[bold red]x[/] \\x1b]0;title\\x07\\x1b[2J\\x9b\\u202e" in shown
     assert not any(code in shown for code in ("\x1b]", "\x1b[2J", "\x07", "\x9b", "\u202e"))
+
+
+def test_a_log_line_keeps_only_its_colours_on_a_terminal(capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    logs._show_text("pod", NOW, b"\x1b[31mred\r\x1b]0;title\x07\xff")
+    assert capsys.readouterr().out == "\x1b[31mred\r\\x1b]0;title\\x07\ufffd\x1b[0m\n"
 
 
 def test_hostile_text_stays_text_in_the_report():
