@@ -2,17 +2,39 @@
 
 import ast
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 _PYTHON = re.compile(r"python[0-9.]*")
-_LAUNCHER_MODULES = ("torch.distributed.run",)
+_RUN, _LEGACY = "torch.distributed.run", "torch.distributed.launch"
+_PROCESSES = "--nproc-per-node"
+_MPI = "A script that needs MPI itself cannot run here; use torch.distributed with NCCL or Gloo."
+_ACCELERATE = "Move the launcher's settings, such as mixed precision, into the script's own arguments."
+_DEEPSPEED = "DeepSpeed finds its ranks in those variables."
+_FOREIGN = {
+    **dict.fromkeys(("accelerate", "accelerate-launch", "accelerate.commands.launch"), _ACCELERATE),
+    **dict.fromkeys(("deepspeed", "deepspeed.launcher.runner", "deepspeed.launcher.launch"), _DEEPSPEED),
+    **dict.fromkeys(("mpirun", "mpiexec", "horovodrun", "srun"), _MPI),
+}
+_ADAPTERS = {"seawall.huggingface", "seawall.lightning"}
 # torchrun's flags that take no value. Seawall does the rendezvous, so most of the others are dropped.
-_SWITCHES = {"--standalone", "--no-python", "--run-path", "--module", "-m", "--virtual-local-rank"}
+_SWITCHES = {
+    "--standalone",
+    "--no-python",
+    "--run-path",
+    "--module",
+    "-m",
+    "--virtual-local-rank",
+    "--use-env",
+}
 # Settings that torch reads as it is imported, which a warm process has done before the script sets them.
 _EARLY_SETTING = re.compile(
     r"""environ(\[|\.setdefault\()\s*["'](\w+_NUM_THREADS|TORCH(?!_NCCL|_HOME|ELASTIC)\w+|PYTORCH_\w+)["']\s*(\]\s*=[^=]|,)"""
+)
+_FRAMEWORK_SETTING = re.compile(
+    r"""environ(\[|\.setdefault\()\s*["'](HF|TRANSFORMERS|CUDA)_\w+["']\s*(\]\s*=[^=]|,)"""
 )
 
 
@@ -28,7 +50,7 @@ class Command:
     @property
     def python_arguments(self) -> tuple[str, ...] | None:
         """`SCRIPT ...` or `-m MODULE ...`, if the command is Python with no flag that a fork would lose."""
-        if not _PYTHON.fullmatch(PurePath(self.words[0]).name):
+        if not is_python(self.words[0]):
             return None
         rest = self.words[2:] if self.words[1:2] == ("-u",) else self.words[1:]
         if rest[:1] in (("-m",), ("-c",)):
@@ -36,37 +58,91 @@ class Command:
         return rest if rest and not rest[0].startswith("-") else None
 
 
-def parse(words: Sequence[str], *, python: str, gpus: int) -> Command:
-    """Takes a pasted torchrun command apart, and leaves any other as it is. Raises BadCommand."""
-    if not words:
-        raise BadCommand("The trainer container has no command. Set one, such as [python, train.py].")
-    command = Command(tuple(words))
-    arguments = command.python_arguments or ()
+def is_python(word: str) -> bool:
+    return bool(_PYTHON.fullmatch(PurePath(word).name))
+
+
+def _module(words: Sequence[str]) -> tuple[str, Sequence[str]]:
+    """The module of `python [FLAGS] -m MODULE ARGUMENTS`, and its arguments."""
+    for index, word in enumerate(words[1:-1] if is_python(words[0]) else (), 1):
+        if word == "-m":
+            return words[index + 1], words[index + 2 :]
+        if word == "-c" or not (word.startswith("-") or words[index - 1] in ("-W", "-X")):
+            break
+    return "", ()
+
+
+def torchrun_arguments(words: Sequence[str]) -> Sequence[str] | None:
+    """None unless the command is torchrun, by any of its names."""
     if PurePath(words[0]).name == "torchrun":
-        return _without_torchrun(words[1:], python, gpus)
-    if arguments[:1] == ("-m",) and arguments[1] in _LAUNCHER_MODULES:
-        return _without_torchrun(arguments[2:], words[0], gpus)
-    return command
+        return words[1:]
+    module, arguments = _module(words)
+    return arguments if module in (_RUN, _LEGACY) else None
 
 
-def _without_torchrun(arguments: Sequence[str], python: str, gpus: int) -> Command:
+def split_torchrun(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """torchrun's flags, spelt with hyphens, and the script with its arguments."""
     rest, flags = list(arguments), {}
     while rest and rest[0].startswith("-"):
         name, equals, value = rest.pop(0).partition("=")
+        if name == "--":
+            break
         name = name.replace("_", "-")
-        flags[name] = value if equals or name in _SWITCHES or not rest else rest.pop(0)
+        # Like any argparse program, it takes an unambiguous beginning for the whole name.
+        meant = [each for each in (*_SWITCHES, _PROCESSES) if len(name) > 3 and each.startswith(name)]
+        name = meant[0] if len(meant) == 1 else name
+        lacks_value = name in _SWITCHES or not rest or rest[0].startswith("--")
+        flags[name] = value if equals or lacks_value else rest.pop(0)
+    return flags, rest
+
+
+def check_launcher(words: Sequence[str]) -> None:
+    """Refuses launchers that choose ranks and addresses themselves, and whose flags cannot be dropped."""
+    name = _module(words)[0] or PurePath(words[0]).name
+    if name in _FOREIGN and (name != "accelerate" or "launch" in words[1:2]):
+        raise BadCommand(
+            f"{name} starts processes of its own, which Seawall could not regroup or resize. Run the script "
+            f"itself, as in [python, train.py]: it gets one process per GPU and torchrun's variables. "
+            f"{_FOREIGN[name]}"
+        )
+
+
+def parse(words: Sequence[str], *, python: str, gpus: int, env: Mapping[str, str] | None = None) -> Command:
+    """Takes a pasted torchrun command apart, and leaves any other as it is. Raises BadCommand."""
+    if not words:
+        raise BadCommand("The trainer container has no command. Set one, such as [python, train.py].")
+    check_launcher(words)
+    if (arguments := torchrun_arguments(words)) is None:
+        return Command(tuple(words))
+    env = env or {}
+    flags, rest = split_torchrun(arguments)
     if not rest:
         raise BadCommand("The torchrun command names no script. Put it after the flags: torchrun train.py.")
-    if "--no-python" in flags:
-        command = Command(tuple(rest))
-    else:
-        command = Command((python, *(["-m"] if flags.keys() & {"-m", "--module"} else []), *rest))
-    count = flags.get("--nproc-per-node")
+    if _module(words)[0] == _LEGACY and "--use-env" not in flags:
+        raise BadCommand(
+            "torch.distributed.launch passes --local-rank to the script, and Seawall does not. Have the "
+            "script read os.environ['LOCAL_RANK'], and add --use-env or use torchrun."
+        )
+    if "--virtual-local-rank" in flags:
+        raise BadCommand(
+            "With --virtual-local-rank every process would use the same GPU. Remove it, and have the script "
+            "choose its device by os.environ['LOCAL_RANK']."
+        )
+    if "--no-python" not in flags:
+        python = words[0] if is_python(words[0]) else _interpreter_of(words[0], env) or python
+        rest = [python, *(["-m"] if flags.keys() & {"-m", "--module"} else []), *rest]
+    count = flags.get(_PROCESSES, env.get("PET_NPROC_PER_NODE"))
     if count is None or count in ("auto", "gpu", "cpu"):
-        return replace(command, processes=gpus or None)
+        return Command(tuple(rest), gpus or None)
     if not (count.isascii() and count.isdigit() and 0 < int(count[:6]) <= 1024):
         raise BadCommand(f"torchrun's --nproc-per-node is {count!r}. Give a number, or remove the flag.")
-    return replace(command, processes=int(count))
+    return Command(tuple(rest), int(count))
+
+
+def _interpreter_of(torchrun: str, env: Mapping[str, str]) -> str | None:
+    """The Python beside it, which in a virtual environment is not the agent's."""
+    found = shutil.which(torchrun, path=env.get("PATH", ""))
+    return found and shutil.which("python3", path=str(Path(found).absolute().parent))
 
 
 def read_source(command: Command) -> str:
@@ -89,15 +165,29 @@ def read_source(command: Command) -> str:
     return ""
 
 
-def imports_seawall(source: str) -> bool:
-    """Such a script can load before it has a roster. One that imports it elsewhere is found out by join()."""
+def _imports(source: str) -> set[str]:
+    """The modules that the script imports at its top level. `from a import b` counts as a and as a.b."""
     try:
         statements = ast.parse(source).body
     except (SyntaxError, ValueError):
-        return False
-    names = [alias.name for each in statements if isinstance(each, ast.Import) for alias in each.names]
-    names += [each.module or "" for each in statements if isinstance(each, ast.ImportFrom)]
-    return any(name.partition(".")[0] == "seawall" for name in names)
+        return set()
+    names = {alias.name for each in statements if isinstance(each, ast.Import) for alias in each.names}
+    for each in statements:
+        if isinstance(each, ast.ImportFrom) and each.module:
+            names |= {each.module, *(f"{each.module}.{alias.name}" for alias in each.names)}
+    return names
+
+
+def imports_seawall(source: str) -> bool:
+    """Such a script can load before it has a roster. One that imports it elsewhere is found out by join()."""
+    return any(name.partition(".")[0] == "seawall" for name in _imports(source))
+
+
+def frameworks(source: str) -> list[str]:
+    """The slow imports, beyond torch, that a warm process can have done for this script."""
+    imported = _imports(source)
+    found = [] if _FRAMEWORK_SETTING.search(source) else sorted(imported & _ADAPTERS)
+    return [*found, "peft"] if found and "peft" in imported else found
 
 
 def can_start_warm(command: Command, source: str) -> bool:

@@ -84,19 +84,23 @@ class Launcher:
     def warm(self) -> bool:
         return self._warm.is_set()
 
-    def use_fork_server(self, address: Path, *, own: bool) -> None:
+    def aim(self, command: Command, env: Mapping[str, str]) -> None:
+        """Sets what later starts run."""
+        self._command, self._env = command, env
+
+    def use_fork_server(self, address: Path, *, own: bool, preload: Sequence[str] = ()) -> None:
         self._server = address
         if own:
             self._warm.clear()
-            self._task = asyncio.create_task(self._keep_server(address))
+            self._task = asyncio.create_task(self._keep_server(address, preload))
 
-    async def _keep_server(self, address: Path) -> None:
+    async def _keep_server(self, address: Path, preload: Sequence[str]) -> None:
         """The server says when it is ready by a byte on its stdin socket, and ends when that closes."""
         while self._server:
             ours, theirs = socket.socketpair()
             with ours, theirs:
                 words = [self._command.words[0], "-P", "-m", "seawall.training.forkserver", str(address)]
-                server = self._execute(words, self._env, stdin=theirs)
+                server = self._execute([*words, *preload], self._env, stdin=theirs)
                 theirs.close()
                 ours.setblocking(False)
                 if not await asyncio.get_running_loop().sock_recv(ours, 1):

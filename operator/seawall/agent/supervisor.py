@@ -19,6 +19,7 @@ from seawall.agent.processes import Launcher
 from seawall.agent.trainer import Trainer
 from seawall.agent.uplink import Uplink
 from seawall.agent.vault import Vault
+from seawall.agent.wrapper import SetUpFailed, Wrapper
 from seawall.protocol import control, local, wire
 from seawall.protocol.control import Exit, ExitKind, Orders, Roster, Seat, Stage, Standpoint
 from seawall.protocol.terms import Mode
@@ -26,6 +27,7 @@ from seawall.protocol.terms import Mode
 DRAIN_SECONDS = 120  # for uploads after a notice, unless the pod's grace period is longer
 PEER_LOST_GRACE_SECONDS = 2  # for a plain script whose group is already broken
 STACK_CHARACTERS = 12_000
+_NO_COMMAND = command.Command(("false",))
 
 log = logging.getLogger(__name__)
 
@@ -40,22 +42,14 @@ class Supervisor:
         self._ended: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._started = self._draining = False
         self._refusal: Exit | None = None
-        try:
-            self._command = command.parse(words, python=sys.executable, gpus=pod.settings.gpus)
-        except command.BadCommand as error:
-            self._command, self._refusal = (
-                command.Command(("false",)),
-                Exit(ExitKind.FATAL, f"BadCommand: {error}"),
-            )
-        self._source = command.read_source(self._command)
-        self._uses_library = command.imports_seawall(self._source)
-        processes = pod.settings.processes or self._command.processes or pod.settings.gpus or 1
+        self._words, self._wrapper = words, Wrapper()
+        self._plain = False  # known to use no library
         pod.output_dir.mkdir(parents=True, exist_ok=True)
-        self._trainers = [self._new_trainer(local_rank) for local_rank in range(processes)]
-        self._served = [0] * processes  # the latest roster that each local rank has had a process for
+        self._trainers: list[Trainer] = []  # none until the command is known
+        self._served: list[int] = []  # the latest roster that each local rank has had a process for
         self._master_port = _free_port(pod.host)
         self._ping_port = 0
-        self._launcher = Launcher(self._command, shared_environment(pod, processes), self._reconcile)
+        self._launcher = Launcher(_NO_COMMAND, {}, self._reconcile)
         self._uplink = Uplink(pod, heartbeat=self._heartbeat, on_message=self._hear_coordinator)
         self._vault = Vault(
             pod.settings,
@@ -71,9 +65,7 @@ class Supervisor:
         pod, loop = self._pod, asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._take_notice, number.name)
-        shared = pod.env.get(FORK_SERVER)
-        if shared != "0" and command.can_start_warm(self._command, self._source):
-            self._launcher.use_fork_server(Path(shared or pod.work_dir / "fork.sock"), own=not shared)
+        self._spawn(self._take_command())
         with local.socket_address(pod.socket_file) as address:
             trainers = await asyncio.start_unix_server(self._serve_trainer, address)
         pinged = await pings.serve(pod.host, pod.name)
@@ -86,11 +78,35 @@ class Supervisor:
         self._reconcile()
         with contextlib.closing(trainers), contextlib.closing(pinged):
             status = await self._ended
+        self._wrapper.stop()
         for trainer in self._trainers:
             trainer.remove()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._vault.close(), 2)
         return status
+
+    async def _take_command(self) -> None:
+        """The worker is not warm, and so gets no seat, while a shell script sets the pod up."""
+        pod, parsed = self._pod, _NO_COMMAND
+        try:
+            words, pod = await self._wrapper.set_up(self._words, pod, self._launcher)
+            parsed = command.parse(words, python=sys.executable, gpus=pod.settings.gpus, env=pod.env)
+        except command.BadCommand as error:
+            self._refusal = Exit(ExitKind.FATAL, f"BadCommand: {error}")
+        except SetUpFailed as error:
+            log.error("%s", error)
+            self._end(error.status)
+            return
+        source, shared = command.read_source(parsed), pod.env.get(FORK_SERVER)
+        processes = pod.settings.processes or parsed.processes or pod.settings.gpus or 1
+        self._launcher.aim(parsed, shared_environment(pod, processes))
+        if shared != "0" and command.can_start_warm(parsed, source):
+            address = Path(shared or pod.work_dir / "fork.sock")
+            self._launcher.use_fork_server(address, own=not shared, preload=command.frameworks(source))
+        self._plain = not command.imports_seawall(source)
+        self._trainers = [self._new_trainer(local_rank) for local_rank in range(processes)]
+        self._served = [0] * processes
+        self._reconcile()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         """An agent that has lost one of its parts ends, and so is replaced, rather than limp on."""
@@ -110,7 +126,7 @@ class Supervisor:
 
     @property
     def _mode(self) -> Mode | None:
-        return self._joined_as or self._orders.mode or (None if self._uses_library else Mode.PLAIN)
+        return self._joined_as or self._orders.mode or (Mode.PLAIN if self._plain else None)
 
     def _new_trainer(self, local_rank: int) -> Trainer:
         trainer = Trainer(next(self._ids), local_rank, self._pod, self._reconcile)
@@ -163,7 +179,7 @@ class Supervisor:
             log.warning("No step has finished for too long. Stacks of local rank %d:\n%s", local_rank, text)
         reached = tuple(target.pod for target, answered in zip(targets, answers, strict=True) if answered)
         unreached = tuple(target.pod for target in targets if target.pod not in reached)
-        room = min(STACK_CHARACTERS, wire.REMOTE_LIMIT_BYTES // 3 // len(self._trainers))
+        room = min(STACK_CHARACTERS, wire.REMOTE_LIMIT_BYTES // 3 // max(1, len(self._trainers)))
         self._uplink.send(
             control.Testimony(inquiry.number, reached, unreached, tuple(s[-room:] for s in stacks))
         )
@@ -203,6 +219,8 @@ class Supervisor:
             case Standpoint():
                 trainer.standpoint = message
                 self._reconcile()
+            case local.Acquaintance():
+                self._vault.check_peers([message.vault])
             case local.Farewell():
                 trainer.hear_farewell(message.exit)
                 self._reconcile()
@@ -299,6 +317,8 @@ class Supervisor:
 
     async def _publish_output(self) -> Exit:
         """The job succeeds only once the leader's files are in the store."""
+        if (exit := await self._wrapper.finish()).kind is not ExitKind.DONE:
+            return exit
         seconds = max(self._orders.tuning.hang_timeout_seconds, 3600)
         try:
             await asyncio.wait_for(self._vault.upload_output(self._pod.output_dir), seconds)

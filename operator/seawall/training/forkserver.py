@@ -6,8 +6,9 @@ closes is killed, and the server ends when its stdin does.
 """
 
 import contextlib
+import ctypes
 import gc
-import importlib
+import importlib.util
 import json
 import os
 import runpy
@@ -23,6 +24,7 @@ from seawall.protocol.local import socket_address
 
 # torch imports _dynamo, which takes longer than torch itself, when the first optimizer is made.
 PRELOADED = ("torch", "torch._dynamo", "torch.distributed", "seawall.training.job")
+_CUDA_NOT_INITIALIZED = 3
 
 
 class Server:
@@ -135,10 +137,32 @@ def _run(arguments: list[str]) -> None:
         runpy.run_path(arguments[0], run_name="__main__")
 
 
-def main() -> None:
-    with contextlib.suppress(ImportError):
-        for name in PRELOADED:
+def _preload(modules: list[str]) -> bool:
+    """Returns whether this process is still fit to fork from."""
+    env = dict(os.environ)
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or torch.cuda.is_available() starts the driver
+    try:
+        for name in modules:
             importlib.import_module(name)
+    except Exception:  # the script meets it again, and reports it
+        return False
+    finally:
+        os.environ.clear()
+        os.environ.update(env)
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return True
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == _CUDA_NOT_INITIALIZED)
+
+
+def main() -> None:
+    frameworks = sys.argv[2:]
+    has_torch = importlib.util.find_spec("torch") is not None
+    if not _preload([*PRELOADED, *frameworks] if has_torch else []):
+        if not frameworks:
+            sys.exit(1)  # the agent then starts its trainers cold
+        os.execv(sys.executable, sys.orig_argv[: -len(frameworks)])
     server = Server(Path(sys.argv[1]))
     gc.freeze()  # the collector would otherwise touch, and so copy, every shared page in each child
     os.write(0, b"!")

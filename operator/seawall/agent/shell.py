@@ -1,0 +1,184 @@
+"""Finds the command that trains in a shell script, so that the rest of the script runs once in each pod.
+
+The script runs as it is, except that a stand-in (`standin.py`) goes in front of that command. The stand-in
+tells the agent the command's words, environment and directory, as the shell has worked them out.
+"""
+
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+
+from seawall.agent.command import BadCommand, check_launcher, is_python, split_torchrun, torchrun_arguments
+
+_SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh")
+_TOKEN = re.compile(
+    r"""(?P<blank>(?:[ \t]|\\\n)+|\#[^\n]*)
+      | (?P<word>(?: \\[^\n] | '[^']*' | "(?:\\.|\$\((?:[^()]|\([^()]*\))*\)|[^"\\])*" | `[^`]*`
+                   | \$\((?:[^()]|\([^()]*\))*\) | =\([^()]*\) | [<>]& | &> | [^\s;&|()'"`\\] )+)
+      | (?P<end>.)""",
+    re.VERBOSE | re.DOTALL,
+)
+_HERE_DOCUMENT = re.compile(r"""(?<!<)<<-?\s*["']?(\w+)["']?[^\n]*\n(.*?^\s*\1$)""", re.DOTALL | re.MULTILINE)
+_ASSIGNMENT = re.compile(r"\w+=")
+_PREFIXES = {"if", "then", "elif", "else", "while", "until", "do", "!", "{", "exec", "time", "env", "nohup"}
+# Commands that can run in every process at once, and whose arguments are never a command.
+_HARMLESS = {"cd", "export", "set", "unset", "source", ".", "echo", "printf", "ulimit", "umask", "[", "[["}
+_HARMLESS |= {"test", "true", ":", "fi", "done", "}", "which", "type", "tee", "exit"}
+_SET_UP_MODULES = ("pip", "venv", "ensurepip")
+_RANK_VARIABLE = re.compile(
+    r"\$\{?((?:LOCAL_|GROUP_|NODE_)?RANK|(?:LOCAL_)?WORLD_SIZE|MASTER_ADDR|MASTER_PORT)\b"
+)
+_OWN_PATH = re.compile(r"\$\{BASH_SOURCE(\[0\])?\}|\$BASH_SOURCE\b")
+
+
+@dataclass(frozen=True)
+class _Simple:
+    """One simple command, without the keywords and assignments in front of it."""
+
+    words: tuple[str, ...]
+    starts: tuple[int, ...]  # where each word is in the script
+
+    @property
+    def harmless(self) -> bool:
+        return self.words[0] in _HARMLESS
+
+    @property
+    def launcher_at(self) -> int | None:
+        """It may stand behind a wrapper, such as `uv run`."""
+        places = range(1 if is_python(self.words[0]) else 0 if self.harmless else len(self.words))
+        return next((i for i in places if torchrun_arguments(self.words[i:]) is not None), None)
+
+    @property
+    def runs_python(self) -> bool:
+        sets_up = self.words[1:2] == ("-m",) and self.words[2:3] and self.words[2] in _SET_UP_MODULES
+        return is_python(self.words[0]) and not sets_up and self.words[1:2] not in (("--version",), ("-V",))
+
+
+@dataclass(frozen=True)
+class Script:
+    shell: tuple[str, ...]  # the program and its flags, without -c
+    text: str
+    arguments: tuple[str, ...] = ()  # from $0 on
+
+    def with_stand_in(self, stand_in: Sequence[str], *, processes: int) -> tuple[str, ...] | None:
+        """The command to run once in the pod, or None if each process is to run the script.
+
+        Raises BadCommand.
+        """
+        commands = list(_simple_commands(self.text))
+        starts = _launchers(commands) or _only_python(commands, self.text)
+        if not starts:
+            _check_whole(commands, self.text, processes)
+            return None
+        text = self.text
+        for start in reversed(starts):
+            text = f"{text[:start]}{shlex.join(stand_in)} {text[start:]}"
+        return (*self.shell, "-c", _OWN_PATH.sub("${0}", text), *self.arguments)
+
+
+def script_of(words: Sequence[str]) -> Script | None:
+    """The shell script that a container's command runs, if it does."""
+    if not words or is_python(words[0]) or torchrun_arguments(words) is not None:
+        return None
+    if PurePath(words[0]).name in _SHELLS:
+        return _from_shell_command(words)
+    if "/" in words[0] and (text := _read(words[0])).startswith("#!"):
+        shell = tuple(text[2:].partition("\n")[0].split())
+        if any(PurePath(word).name in _SHELLS for word in shell):
+            return Script(shell, text, tuple(words))
+    if any(torchrun_arguments(words[start:]) is not None for start in range(1, len(words))):
+        return Script(("sh",), shlex.join(words))
+    return None
+
+
+def _from_shell_command(words: Sequence[str]) -> Script | None:
+    shell, rest, inline = [words[0]], list(words[1:]), False
+    while rest and rest[0].startswith(("-", "+")):
+        flag = rest.pop(0)
+        if not flag.startswith("--"):
+            inline, flag = inline or "c" in flag, flag.replace("c", "")
+        shell += [flag] if flag not in ("-", "--") else []
+        if not flag.startswith("--") and "o" in flag.lower() and rest:
+            shell.append(rest.pop(0))
+    if not rest:
+        return None
+    if inline:
+        return Script(tuple(shell), rest[0], tuple(rest[1:]))
+    return Script(tuple(shell), text, tuple(rest)) if (text := _read(rest[0])) else None
+
+
+def _read(path: str) -> str:
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(100_001)  # the text becomes one argument, whose size the kernel limits
+    except OSError:
+        return ""
+    return "" if b"\0" in data or len(data) > 100_000 else data.decode(errors="surrogateescape")
+
+
+def _simple_commands(text: str) -> Iterator[_Simple]:
+    for found in _HERE_DOCUMENT.finditer(text):
+        text = text[: found.start(2)] + " " * len(found[2]) + text[found.end(2) :]
+    words: list[str] = []
+    starts: list[int] = []
+    for token in _TOKEN.finditer(text + "\n"):
+        if word := token["word"]:
+            if words or not (word in _PREFIXES or _ASSIGNMENT.match(word)):
+                words.append(word.strip("'\""))
+                starts.append(token.start())
+        elif token["end"] and words:
+            yield _Simple(tuple(words), tuple(starts))
+            words, starts = [], []
+
+
+def _launchers(commands: Sequence[_Simple]) -> list[int]:
+    starts = []
+    for each in commands:
+        check_launcher(each.words)
+        if (at := each.launcher_at) is None:
+            continue
+        _, script = split_torchrun(torchrun_arguments(each.words[at:]) or ())
+        if found := _RANK_VARIABLE.search(" ".join(script)):
+            raise BadCommand(
+                f"The script's arguments use ${found[1]}, which changes with the job's size after the shell "
+                f"has run. Have the script read os.environ[{found[1]!r}]."
+            )
+        starts.append(each.starts[at])
+    return starts
+
+
+def _only_python(commands: Sequence[_Simple], text: str) -> list[int]:
+    """With no launcher, the one Python command trains, unless anything else might."""
+    pythons = [each for each in commands if each.runs_python]
+    scripts = any(word.endswith(".sh") for each in commands if not each.harmless for word in each.words)
+    if len(pythons) != 1 or scripts or _RANK_VARIABLE.search(text) or _names_torchrun(text):
+        return []
+    return [pythons[0].starts[0]]
+
+
+def _names_torchrun(text: str) -> bool:
+    """Outside comments, and other than in what the script prints."""
+    lines = (line for line in text.splitlines() if not re.match(r"\s*(#|echo\b|printf\b)", line))
+    return any(re.search(r"\btorchrun\b|torch\.distributed\.(run|launch)\b", line) for line in lines)
+
+
+def _check_whole(commands: Sequence[_Simple], text: str, processes: int) -> None:
+    nested = [word for each in commands for word in each.words if word.endswith(".sh")]
+    if hidden := next((name for name in nested if _names_torchrun(_read(name))), None):
+        raise BadCommand(
+            f"torchrun is started by a second script, {hidden}, where Seawall cannot take its place. Make "
+            f"that script the container's command, as in [bash, {hidden}], or move its torchrun line."
+        )
+    if _names_torchrun(text):
+        raise BadCommand(
+            "The shell script starts torchrun through a variable or a string, where Seawall cannot take its "
+            "place. Write it out as a command: torchrun train.py."
+        )
+    if processes > 1 and sum(not each.harmless for each in commands) > 1:
+        raise BadCommand(
+            f"Seawall cannot tell which of the shell script's commands trains, and would run them all in "
+            f"each of {processes} processes at once. Start the one that trains with torchrun, in place of "
+            "python; the others then run once in each pod."
+        )
