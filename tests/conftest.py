@@ -1,1 +1,1 @@
-pytest_plugins = ["tests.support.sandbox", "tests.support.crew"]
+pytest_plugins = ["tests.support.sandbox", "tests.support.crew", "tests.frameworks.runs"]

@@ -1,0 +1,1 @@
+"""Adapters for frameworks that run the training loop themselves."""
