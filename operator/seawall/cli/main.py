@@ -6,6 +6,7 @@ import sys
 # Each is the attribute `command` of the module `seawall.cli.<name>`.
 COMMANDS = (
     "checkpoints",
+    "convert",
     "demo",
     "fetch",
     "logs",
