@@ -1,0 +1,57 @@
+"""The code in docs/training.md runs, each piece as a job."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from seawall.training.order import shuffled
+from tests.frameworks.runs import succeeds
+
+PAGE = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
+SHUFFLE = "The shuffle"
+# For each piece, by its heading: the steps that it takes, and a file that it leaves in the output.
+EXPECTED = {
+    "before": (9, None),
+    "after": (9, None),
+    "Validation, early stopping, schedules and EMA": (12, "model.safetensors"),
+    "Experiment trackers": (10, None),
+    "Hugging Face `Trainer`": (5, "model.safetensors"),
+    "Lightning": (12, "model.ckpt"),
+    "Your own loop": (9, None),
+    "Streaming data": (10, None),
+}
+
+
+def pieces():
+    found = {}
+    for block in re.finditer(r"```(python|diff)\n(.*?)```", PAGE, re.DOTALL):
+        if block[1] == "python":
+            found[re.findall(r"^#+ (.*)", PAGE[: block.start()], re.MULTILINE)[-1]] = block[2]
+            continue
+        for name, absent in (("before", "+"), ("after", "-")):
+            found[name] = "\n".join(line[1:] for line in block[2].splitlines() if not line.startswith(absent))
+    return found
+
+
+def test_every_piece_is_run():
+    assert pieces().keys() == {*EXPECTED, SHUFFLE}
+    assert len(pieces()) == PAGE.count("```python") + 2 * PAGE.count("```diff")
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_the_piece_trains(run, tmp_path, name):
+    (tmp_path / "piece.py").write_text(pieces()[name])
+    command = [sys.executable, "-m", "tests.examples.page", str(tmp_path / "piece.py")]
+    job = succeeds(run(command, max_workers=1, checkpoint={}, env={"HF_HUB_OFFLINE": 1}))
+    steps, file = EXPECTED[name]
+    assert len(job.journal.entries("step")) == steps
+    assert file is None or (job.directory / "w1" / "output" / file).exists()
+
+
+@pytest.mark.parametrize("length", [1, 2, 5, 100, 1000, 2**33 + 7])
+def test_the_specification_is_the_shuffle(length):
+    exec(pieces()[SHUFFLE], names := {})
+    positions = range(max(0, length - 200), length)
+    assert [names["shuffle"](each, length, 7, 3) for each in positions] == shuffled(positions, length, 7, 3)
