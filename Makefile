@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 
 .DEFAULT_GOAL := help
-.PHONY: help setup demo bench images kind minikube test test-cluster test-gpu test-long lint generate
+.PHONY: chaos help setup demo bench images kind minikube test test-cluster test-gpu test-long lint generate
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | awk -F':.*## ' '{printf "  %-14s %s\n", $$1, $$2}'
@@ -43,6 +43,9 @@ test-long: setup ## Run the tests that take minutes each
 bench: setup ## Measure checkpoints and recovery against their peers, and update docs/benchmarks.md
 	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.recovery
+
+chaos: setup ## Put real workers through 500 seeded faults, and compare the model
+	$(BIN)/python -m tests.support.chaos --faults 500
 
 lint: setup ## Check style, types and import directions
 	$(BIN)/ruff check .

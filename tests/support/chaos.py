@@ -52,6 +52,7 @@ FAULTS = {
     "coordinator": 0.5,
     "lose all": 0.3,
 }
+SCRIPT = script(pause=0.02, alone_bytes=1000)  # so that both kinds of bucket are in flight
 RULES = {
     "min_workers": 1,
     "max_workers": 4,
@@ -207,10 +208,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=500)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--gpu", action="store_true", help="train on the first GPU, over NCCL")
     arguments = parser.parse_args()
     directory = Path(tempfile.mkdtemp(prefix="seawall-chaos-"))
     print(f"Logs are in {directory}.", flush=True)
-    with fork_server(directory) as server, Crew(directory, server, script(pause=0.02), **RULES) as job:
+    with (
+        fork_server(directory) as server,
+        Crew(directory, server, SCRIPT, pod={"gpus": int(arguments.gpu)}, **RULES) as job,
+    ):
         chaos = Chaos(job, arguments.seed)
         chaos.run(arguments.faults)
         result = job.finish()

@@ -10,7 +10,7 @@ import time
 import torch
 from torch import nn
 
-import seawall
+import seawall.training.buckets
 from tests.support import model as problem
 from tests.support.traps import Traps
 
@@ -19,6 +19,8 @@ wrapper = options.get("wrapper")
 job = seawall.join(in_place=options.get("in_place", wrapper is None))
 noisy = [nn.BatchNorm1d(24), nn.Dropout(0.3)] if options.get("noisy") else []
 model = plain = problem.network(*noisy).to(job.device)
+if options.get("alone_bytes"):
+    seawall.training.buckets.CPU_ALONE_BYTES = options["alone_bytes"]
 if options.get("unused"):
     model.unused = nn.Parameter(torch.ones(1, dtype=torch.float64, device=job.device))
 if wrapper == "fsdp":

@@ -1,6 +1,7 @@
 """What a trap does to the training process that springs it."""
 
 import os
+import random
 import signal
 import threading
 import time
@@ -18,7 +19,7 @@ class Traps:
     def __init__(self, job, model):
         self.journal, self.job, self.model, self.step = Journal(), job, model, 0
         self.poisoned = False
-        self._at_tally = []
+        self._at_tally, self._random = [], random.Random(os.environ.get("SEAWALL_POD_NAME"))
         failpoints.listeners.append(self.reach)
 
     def reach(self, point, samples=0):
@@ -77,6 +78,9 @@ class Traps:
 
     def delay(self, trap):
         time.sleep(trap.get("seconds", 0) + trap.get("seconds_per_sample", 0) * trap["samples"])
+
+    def dawdle(self, trap):
+        time.sleep(trap["seconds"] * self._random.expovariate(1))
 
     def busy(self, trap):
         with self.job.busy(60):

@@ -153,7 +153,7 @@ def test_rule_8_a_planned_regroup_compares_positions_too(crew):
 
 
 def test_rule_9_a_gradient_that_comes_after_its_bucket_has_left(crew):
-    job = crew(script(steps=6, reentrant=True), **AT_ONCE)
+    job = crew(script(steps=6, reentrant=True, alone_bytes=500), **AT_ONCE)
     job.assert_exact(job.result())
     assert (
         max(each["calls"] for each in job.journal.entries("step")) == 7
@@ -163,7 +163,7 @@ def test_rule_9_a_gradient_that_comes_after_its_bucket_has_left(crew):
 @pytest.mark.parametrize("point", ["loss", "gradient"])
 def test_rule_10_a_rank_that_runs_out_of_memory_still_sends_its_buckets(crew, point):
     crew.journal.arm("out_of_memory", point, rank=1, above=3, always=True, quiet=True)
-    job = crew(script(steps=10, trap_gradients=True), **AT_ONCE)
+    job = crew(script(steps=10, trap_gradients=True, alone_bytes=1000), **AT_ONCE)
     job.assert_exact(job.result())
     assert job.report.record.roster == 1
     assert job.report.record.micro_batch_size == 2
@@ -173,7 +173,7 @@ def test_rule_10_a_rank_that_runs_out_of_memory_still_sends_its_buckets(crew, po
 
 
 def test_rule_10_empty_shares_and_unused_parameters(crew):
-    job = crew(script(steps=10, unused=True, loop={"group_size": 20}), **AT_ONCE)
+    job = crew(script(steps=10, unused=True, alone_bytes=1000, loop={"group_size": 20}), **AT_ONCE)
     result = job.result()
     assert job.journal.entries("step", rank=2)[-1]["calls"] == 0
     assert result["weights"].pop("unused").tolist() == [

@@ -1,4 +1,8 @@
-"""Gradients in flat buckets: each is copied in once, as backward produces it, and `.grad` is then a view."""
+"""Gradients in flat buckets, filled as backward produces them.
+
+A small gradient is copied into its bucket once, and `.grad` is then a view. A large one is a bucket by
+itself, and is never copied.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +18,7 @@ from seawall.training.errors import Misuse
 
 BUCKET_BYTES = 25 << 20
 FIRST_BUCKET_BYTES = 1 << 20  # small, so that the links get work early
+CPU_ALONE_BYTES = 2 << 20  # from here a copy costs gloo more than one more collective does
 _ALIGNMENT = 16  # elements; fused optimizers are slower on gradients that start off a boundary
 
 
@@ -22,6 +27,7 @@ class _Bucket:
     members: list[int] = field(default_factory=list)  # indices of parameters
     offsets: list[int] = field(default_factory=lambda: [0])
     flat: Tensor = field(default_factory=Tensor)
+    alone: bool = False
     missing: set[int] = field(default_factory=set)  # whose last gradient has yet to come
 
 
@@ -31,6 +37,9 @@ def _plan(parameters: Sequence[Parameter]) -> list[_Bucket]:
     filling: dict[torch.dtype, _Bucket] = {}
     for index in reversed(range(len(parameters))):
         parameter = parameters[index]
+        if parameter.nbytes >= (BUCKET_BYTES if parameter.is_cuda else CPU_ALONE_BYTES):
+            closed.append(_Bucket([index], [0, parameter.numel()], alone=True))
+            continue
         bucket = filling.setdefault(parameter.dtype, _Bucket())
         bucket.members.append(index)
         bucket.offsets.append(bucket.offsets[-1] + -(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT)
@@ -63,7 +72,8 @@ class Buckets:
         ]
 
     def _allocate(self, bucket: _Bucket) -> None:
-        bucket.flat = self.parameters[bucket.members[0]].new_zeros(bucket.offsets[-1])
+        first = self.parameters[bucket.members[0]]
+        bucket.flat = (first.new_empty if bucket.alone else first.new_zeros)(bucket.offsets[-1])
         for index, offset in zip(bucket.members, bucket.offsets, strict=False):
             parameter = self.parameters[index]
             strides = torch.empty_like(parameter, device="meta").stride()  # such as channels_last
@@ -92,7 +102,11 @@ class Buckets:
             raise Misuse("A parameter has a sparse gradient. Make its embedding with sparse=False.")
         number = self._bucket_of[index]
         self.late |= number < self._sent
-        if gradient is not view:
+        if gradient is not view and self._buckets[number].alone and gradient.stride() == view.stride():
+            # The last step's memory was kept until now, in case this rank had only zeros to send.
+            self._views[index] = gradient
+            self._buckets[number].flat = gradient.as_strided((gradient.numel(),), (1,))
+        elif gradient is not view:
             view.copy_(gradient)
             parameter.grad = view
         self.used |= 1 << index
