@@ -16,13 +16,14 @@ GROUPS = {
         ("Seawall", "kill", "seawall"),
         ("torchft, tuned", "kill", "torchft"),
         ("torchrun, tuned", "kill", "torchrun"),
-        ("torchrun, without forking", "cold", "torchrun"),
+        ("torchrun, without forking", "cold", "worker"),
         ("Floor: a new group and a step", "kill", "floor"),
     ),
     "Worker frozen": (("Seawall, timeout of {timeout:g} s", "frozen", "seawall"),),
     "Plain script, trainer killed": (
         ("Seawall", "plain", "seawall"),
         ("torchrun, tuned", "plain", "torchrun"),
+        ("torchrun, without forking", "cold", "trainer"),
     ),
 }
 

@@ -95,6 +95,9 @@ class Crew:
     def wait_until_parked(self, size: int) -> None:
         self.wait(lambda: len(self.parked) == size, f"come to rest with {size} workers")
 
+    def wait_until_recovered(self, survivors: int) -> None:
+        self.wait_until_parked(survivors)
+
     def _read(self, worker: Worker) -> None:
         data = b""
         with contextlib.suppress(ConnectionError):
@@ -126,7 +129,8 @@ class Crew:
     def send(self, order: Order, workers: list[Worker] | None = None) -> None:
         for worker in self.workers if workers is None else workers:
             worker.parked, worker.admitted = False, True
-            worker.connection.sendall(json.dumps(asdict(order)).encode() + b"\n")
+            with contextlib.suppress(ConnectionError):  # it has just died, which the next read shows
+                worker.connection.sendall(json.dumps(asdict(order)).encode() + b"\n")
 
     def assemble(self) -> None:
         """Waits for a full set of processes, and trains until all of them take part."""
@@ -151,7 +155,7 @@ class Crew:
         self.send(order, [worker for worker in self.workers if worker is not victim])
         self.send(replace(order, fault_step=step, signal=number, companions=companions or []), [victim])
         self.wait(lambda: self._fault, "reach the fault")
-        self.wait_until_parked(survivors)
+        self.wait_until_recovered(survivors)
         self._for_newcomers = None
         assert self._fault is not None
         return measures.recovery(self._fault, [worker.history for worker in self.parked])
@@ -165,5 +169,5 @@ class Crew:
         cause(order)
         self.wait(lambda: len(self.parked) == len(self.workers) == size, f"change to {size} workers")
         around = self.histories(first)
-        ordinary = self.step_seconds(5)
+        ordinary = self.step_seconds(4)
         return measures.extra_pause(around, size=size, ordinary_seconds=ordinary), ordinary

@@ -7,9 +7,8 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -22,13 +21,12 @@ from benchmarks.scripts.terms import LOOPBACK, WIDTH, WORKERS, Order
 from seawall.sandbox import processes
 
 TORCHRUN_FLAGS = (
-    "--nnodes=1",
-    f"--nproc-per-node={WORKERS}",
+    f"--nnodes={WORKERS - 1}:{WORKERS}",
+    "--nproc-per-node=1",
     "--max-restarts=1000",
-    "--monitor-interval=0.01",
+    "--monitor-interval=0.05",
     "--rdzv-backend=c10d",
-    f"--rdzv-endpoint={LOOPBACK}:0",
-    f"--local-addr={LOOPBACK}",
+    "--rdzv-conf=is_host=0,last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=3",
 )
 TORCHRUN_FORK_FLAGS = ("--run-path", "--start-method=fork")
 TORCHRUN_VARIABLES = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
@@ -39,17 +37,15 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-class Program:
-    """A process that ends, with all its descendants, on `close()`."""
+class Zygote:
+    """Forks the peers' processes. They all end with it."""
 
-    def __init__(
-        self, words: Sequence[str | Path], log: Path, variables: dict[str, str] | None = None
-    ) -> None:
+    def __init__(self, python: str | Path, log: Path, *modules: str) -> None:
         with log.open("ab") as errors:
-            self.process = subprocess.Popen(
-                words,
+            self._process = subprocess.Popen(
+                [python, "-P", ROOT / "benchmarks/scripts/zygote.py", "torch", "torch._dynamo", *modules],
                 cwd=ROOT,
-                env=os.environ | VARIABLES | {"PYTHONPATH": str(ROOT)} | (variables or {}),
+                env=os.environ | VARIABLES | {"PYTHONPATH": str(ROOT)},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
@@ -57,21 +53,15 @@ class Program:
             )
 
     def close(self) -> None:
-        processes.kill([self.process.pid])
-        self.process.communicate()
-
-
-class Zygote(Program):
-    def __init__(self, python: str | Path, log: Path, *modules: str) -> None:
-        preloaded = ("torch", "torch._dynamo", *modules)
-        super().__init__([python, "-m", "benchmarks.scripts.zygote", *preloaded], log)
+        processes.kill([self._process.pid])
+        self._process.communicate()
 
     def fork(self, script: str, *arguments: object, **variables: object) -> int:
-        requests, answers = self.process.stdin, self.process.stdout
+        requests, answers = self._process.stdin, self._process.stdout
         assert requests is not None
         assert answers is not None
-        words = [f"benchmarks.scripts.{script}", *map(str, arguments)]
-        requests.write(json.dumps([words, {name: str(v) for name, v in variables.items()}]).encode() + b"\n")
+        request = [script, [*map(str, arguments)], {name: str(value) for name, value in variables.items()}]
+        requests.write(json.dumps(request).encode() + b"\n")
         requests.flush()
         if not (pid := answers.readline()):
             raise Stalled(f"The process that starts {script} has ended.")
@@ -111,19 +101,47 @@ class Floor(Crew):
 
 
 class Torchrun(Crew):
-    def __init__(self, directory: Path, *, fork: bool) -> None:
+    """An agent for each worker, as on separate machines."""
+
+    def __init__(self, directory: Path, zygote: Zygote, *, fork: bool) -> None:
         super().__init__("torchrun" if fork else "torchrun-cold", directory)
-        flags = (*TORCHRUN_FLAGS, *(TORCHRUN_FORK_FLAGS if fork else ()))
-        script = (ROOT / "benchmarks/scripts/ddp.py", self.address, str(WIDTH), directory / f"{self.name}.pt")
-        words = [sys.executable, "-m", "torch.distributed.run", *flags, *script]
-        self._agent = Program(words, directory / f"{self.name}.log", TORCHRUN_VARIABLES)
+        self._zygote, port = zygote, free_port()
+        zygote.fork("rendezvous", port)
+        self._arguments = (
+            *TORCHRUN_FLAGS,
+            *(TORCHRUN_FORK_FLAGS if fork else ()),
+            *(f"--rdzv-endpoint={LOOPBACK}:{port}", f"--rdzv-id={self.name}", f"--local-addr={LOOPBACK}"),
+            f"--log-dir={directory / self.name}",
+            *(ROOT / "benchmarks/scripts/ddp.py", self.address, WIDTH, directory / f"{self.name}.pt"),
+        )
+        self._add_agents(WORKERS)
+        self.assemble()
 
-    def kill(self, rank: int) -> Recovery:
-        return self.strike(self.with_rank(rank), signal.SIGKILL, survivors=WORKERS)
+    def _add_agents(self, count: int) -> None:
+        for _ in range(count):
+            self._zygote.fork("agent", *self._arguments, **TORCHRUN_VARIABLES)
 
-    def close(self) -> None:
-        self._agent.close()
-        super().close()
+    def wait_until_recovered(self, survivors: int) -> None:
+        """A rendezvous may close without an agent that is late. The smaller group's step counts too."""
+
+        def recovered() -> bool:
+            sizes = [worker.history[-1].size for worker in self.parked if worker.history]
+            return bool(sizes) and len(sizes) == sizes[0]
+
+        self.wait(recovered, "recover")
+
+    def kill_worker(self, rank: int) -> Recovery:
+        """Starts a replacement afterwards. `assemble()` waits for it."""
+        victim = self.with_rank(rank)
+        agent = psutil.Process(victim.pid).ppid()
+        recovery = self.strike(victim, signal.SIGKILL, survivors=WORKERS - 1, companions=[agent])
+        self._add_agents(1)
+        return recovery
+
+    def kill_trainer(self, rank: int) -> Recovery:
+        recovery = self.strike(self.with_rank(rank), signal.SIGKILL, survivors=WORKERS)
+        self.assemble()
+        return recovery
 
 
 class Torchft(Crew):

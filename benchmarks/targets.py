@@ -20,7 +20,7 @@ MEASURES = {
         ("torchrun", "kill", "torchrun"),
         ("torchrun, rank 0", "kill", "torchrun, rank 0"),
         ("torchrun, other ranks", "kill", "torchrun, other ranks"),
-        ("torchrun without forking", "cold", "torchrun"),
+        ("torchrun without forking", "cold", "worker"),
         ("Floor", "kill", "floor"),
     ),
     "Worker frozen, to the next finished step": (("Seawall", "frozen", "seawall"),),
@@ -45,6 +45,7 @@ MEASURES = {
     "Plain script, trainer killed, to the next finished step": (
         ("Seawall", "plain", "seawall"),
         ("torchrun", "plain", "torchrun"),
+        ("torchrun without forking", "cold", "trainer"),
     ),
 }
 
@@ -101,6 +102,10 @@ def verdicts(samples: Samples) -> Iterator[Verdict]:
                     f"{relation} {bound}",
                     met[relation],
                 )
+    for title, section, series in (("Worker killed", "kill", "worker"), ("Plain script", "plain", "trainer")):
+        if section in samples and "cold" in samples:
+            ratio = median(samples["cold"][series]) / median(samples[section]["seawall"])
+            yield Verdict(f"{title}: torchrun without forking / Seawall", f"{ratio:.1f}", "none", None)
     if frozen := samples.get("frozen"):
         timeout = median(frozen["timeout"])
         beyond = median(frozen["seawall"]) - timeout

@@ -16,7 +16,7 @@ from benchmarks.measures import Recovery
 from benchmarks.scripts.terms import SHORT_WIDTH, WIDTH, WORKERS
 from seawall.sandbox.cluster import Sandbox
 
-STEPS_PER_TRIAL = {"step": 10, "short": 50}
+STEPS_PER_TRIAL = {"step": 8, "short": 40}
 
 
 class Closable(Protocol):
@@ -70,16 +70,11 @@ class Trials:
 
     @functools.cached_property
     def _torchrun(self) -> peers.Torchrun:
-        return self._start_torchrun(fork=True)
+        return self._keep(peers.Torchrun(self._directory, self._zygote, fork=True))
 
     @functools.cached_property
     def _cold_torchrun(self) -> peers.Torchrun:
-        return self._start_torchrun(fork=False)
-
-    def _start_torchrun(self, *, fork: bool) -> peers.Torchrun:
-        torchrun = self._keep(peers.Torchrun(self._directory, fork=fork))
-        torchrun.assemble()
-        return torchrun
+        return self._keep(peers.Torchrun(self._directory, self._zygote, fork=False))
 
     def run(self, trials: int, after_each: Callable[[str, int], None]) -> None:
         if needs_torchft(self._sections):
@@ -123,7 +118,7 @@ class Trials:
                 samples[f"{name}, {'other ranks' if rank else 'rank 0'}"].append(recovery.seconds)
 
     def _seawall_faults(self, trial: int) -> None:
-        """Each loss leaves the job a worker short, and the join that follows the trial's first is timed."""
+        """The join after the trial's first loss is timed. The last loss may leave the job a worker short."""
         wanted, join = self._sections, "join" in self._sections
 
         def refill() -> None:
@@ -147,7 +142,8 @@ class Trials:
             if "notice" in wanted:
                 self.samples["notice"]["seawall"].append(pause)
                 self.samples["notice"]["one step"].append(ordinary)
-            refill()
+            if join or "kill" not in wanted:
+                refill()
 
     def _other_faults(self, trial: int) -> None:
         wanted, rank = set(self._sections), 0 if trial % 2 else 1 + trial // 2 % (WORKERS - 1)
@@ -162,14 +158,17 @@ class Trials:
             ):
                 if section in wanted:
                     self.samples[section][name].append(floor[task])
-        if wanted & {"kill", "plain"}:
-            recovery = self._torchrun.kill(rank)
-            self._note("kill", "torchrun", recovery, rank)
-            self._note("plain", "torchrun", recovery)
+        if "kill" in wanted:
+            self._note("kill", "torchrun", self._torchrun.kill_worker(rank), rank)
+            self._seawall.refill()  # nothing is timed now, and torchrun's rendezvous mostly sleeps
+            self._torchrun.assemble()
         if "plain" in wanted:
+            self._note("plain", "torchrun", self._torchrun.kill_trainer(rank))
             self._note("plain", "seawall", self._plain.kill_trainer(rank))
         if "cold" in wanted:
-            self._note("cold", "torchrun", self._cold_torchrun.kill(rank))
+            self._note("cold", "worker", self._cold_torchrun.kill_worker(rank))
+            self._cold_torchrun.assemble()
+            self._note("cold", "trainer", self._cold_torchrun.kill_trainer(rank))
 
 
 def needs_torchft(sections: Collection[str]) -> bool:

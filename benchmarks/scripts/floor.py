@@ -1,7 +1,6 @@
 """What bare gloo takes for the work that any recovery or join has to do: `floor ADDRESS WIDTH`."""
 
 import itertools
-import sys
 import time
 
 import torch
@@ -47,7 +46,3 @@ def main(address: str, width: str) -> None:
             dist.barrier()
             del kept
         pacer.park()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -1,6 +1,5 @@
 """One torchft replica: `replica ADDRESS WIDTH LIGHTHOUSE NUMBER`."""
 
-import sys
 from datetime import timedelta
 
 import torch
@@ -58,7 +57,3 @@ def main(address: str, width: str, lighthouse: str, number: str) -> None:
         if manager.should_commit():
             work.optimizer.step()
             pacer.finished(manager.current_step(), rank=manager.participating_rank(), size=size)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -58,9 +58,9 @@ class FlatGradient:
         return self._flat
 
 
-def loopback_store() -> dist.TCPStore:
+def loopback_store(port: int = 0) -> dist.TCPStore:
     """Left to itself, a TCPStore listens on every address."""
-    listener = socket.create_server((LOOPBACK, 0))
+    listener = socket.create_server((LOOPBACK, port))
     port = listener.getsockname()[1]
     return dist.TCPStore(
         LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()

@@ -1,13 +1,13 @@
 """Imports modules once, and forks a script for each line of JSON: `zygote MODULE...`.
 
-It saves the harness an import of torch for each peer's process. No start that is timed comes from here.
+It saves the harness an import of torch for each peer's process. Start it by its path, and keep runpy out:
+torchrun inspects its stack at every turn of a rendezvous, and runpy's frames make that many times slower.
 """
 
 import gc
 import importlib
 import json
 import os
-import runpy
 import signal
 import sys
 
@@ -22,9 +22,10 @@ def main() -> None:
             print(pid, flush=True)
             continue
         os.dup2(2, 1)
-        sys.argv, variables = json.loads(line)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        script, arguments, variables = json.loads(line)
         os.environ.update(variables)
-        runpy.run_module(sys.argv[0], run_name="__main__")
+        importlib.import_module(f"benchmarks.scripts.{script}").main(*arguments)
         return
     os.killpg(0, signal.SIGKILL)  # the harness is gone, and this process leads a group of its own
 
