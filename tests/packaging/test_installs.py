@@ -76,6 +76,6 @@ def test_without_extras_it_imports_and_the_commands_name_the_extra(wheel, tmp_pa
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_demo_runs_from_an_install(source, wheel, tmp_path):
     """The git URL installs the checkout's HEAD."""
-    url = wheel.as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}"
+    url = wheel.as_uri() if source == "wheel" else f"git+file://localhost{ROOT}"
     programs = install(tmp_path, f"seawall[sandbox] @ {url}")
     run(programs / "seawall", "demo", cwd=tmp_path)
