@@ -91,7 +91,7 @@ def make_tiny_model(path):
 
 
 source = Path(sys.argv[1]).read_text()
-if "seawall.huggingface" in source:
+if "seawall.huggingface" in source and "lightning" not in sys.argv:
     from seawall.huggingface import Trainer
 
     around(Trainer, "training_step", before=lambda _, model, inputs, *rest: note(inputs["input_ids"]))

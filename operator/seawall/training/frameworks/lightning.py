@@ -19,6 +19,7 @@ from seawall.training.frameworks.loop import FrameworkLoop, join_with_batch
 from seawall.training.shares import ShareLoader
 
 _LATEST, _KEPT = "latest.ckpt", "kept"
+_METRICS = "seawall_callback_metrics"
 _SUBSET = "It counts micro-batches, which depend on the world size. Train on a Subset instead"
 _REFUSED = {
     "limit_train_batches": (1.0, _SUBSET),
@@ -159,15 +160,23 @@ class _Steps(pl.Callback):
         self._micro_batches = 0  # of the present step
         self._loss: Any = None
         self._resuming = loop.restored is not None
+        self._metrics: dict[str, Any] = {}
+
+    def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """Plateau schedules and early stopping read, at an epoch's end, what was logged before a resume."""
+        checkpoint[_METRICS] = dict(trainer.callback_metrics)
 
     def on_load_checkpoint(self, trainer: pl.Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._resuming and self._loop.restored:
+            self._metrics = checkpoint[_METRICS]
             lightning_state.rescale(checkpoint["loops"]["fit_loop"], self._loop.steps_done, self._loader())
             lightning_state.return_checkpoints(
                 trainer.checkpoint_callbacks, checkpoint["callbacks"], self._loop.restored / _KEPT
             )
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: Any) -> None:
+        device = trainer.strategy.root_device
+        trainer.callback_metrics.update({name: value.to(device) for name, value in self._metrics.items()})
         if self._loop.stopped:
             _stop(trainer)
 
