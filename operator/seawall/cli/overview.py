@@ -55,7 +55,7 @@ def _bar(shares: Mapping[str, float], shown: bool) -> Text:
 def _progress(status: Status, bars: bool) -> Iterator[tuple[str, Text | str]]:
     step, total, left = status.step or 0, status.total_steps, figures.seconds_left(status)
     if total:
-        words = f"step {step:,} of {total:,}" + (f", about {duration(round(left))} left" if left else "")
+        words = f"step {step:,} of {total:,}" + (f", about {_roughly(left)} left" if left else "")
         yield "Progress", _bar({"cyan": step / total}, bars).append(words)
     elif step:
         yield "Progress", f"step {step:,}"
@@ -105,9 +105,12 @@ def _saves(job: Job, now: datetime) -> Iterator[tuple[str, Text | str]]:
         yield "Output", printable(job.status.output_uri)
 
 
+def _roughly(seconds: float) -> str:
+    return f"{max(1, round(seconds))} s" if seconds < 59.5 else duration(round(seconds))
+
+
 def _ago(moment: datetime, now: datetime) -> str:
-    seconds = max(1, round((now - moment).total_seconds()))
-    return f"{seconds} s ago" if seconds < 60 else f"{duration(seconds)} ago"
+    return f"{_roughly((now - moment).total_seconds())} ago"
 
 
 def _table(rows: Sequence[Sequence[str]]) -> Iterator[Text]:
