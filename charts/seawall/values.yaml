@@ -80,6 +80,8 @@ monitoring:
   prometheusRule:
     enabled: false
     labels: {}
+    # Where your readers can open docs/monitoring.md. Each alert links to its section there.
+    runbookUrl: ""
 
 # FOR TRIALS ONLY: one S3 server with the bucket `checkpoints`, so that a first job needs no cloud account.
 # It has no TLS and no redundancy, and everyone who has its Secret can read and delete every checkpoint.

@@ -118,12 +118,16 @@ def _reseed() -> None:
 
 
 def _run(arguments: list[str]) -> None:
-    """Does what `python ARGUMENTS` does."""
+    """Does what `python ARGUMENTS` does.
+
+    The script's globals must live until the interpreter ends, which `runpy.run_module` would not let them:
+    DistributedDataParallel can deadlock with a gloo thread if it is freed any earlier.
+    """
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
     if arguments[0] == "-m":
         sys.argv, sys.path[:0] = arguments[1:], [str(Path.cwd())]
-        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+        runpy._run_module_as_main(arguments[1])  # type: ignore[attr-defined]
         return
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
     if arguments[0] == "-c":
         sys.argv, sys.path[:0] = ["-c", *arguments[2:]], [""]
         exec(compile(arguments[1], "<string>", "exec", dont_inherit=True), vars(main))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from seawall.training import failpoints
+from seawall.training.checkpoints import memory
 from seawall.training.collectives import Collectives
 
 SMALL_BYTES = 64 << 10  # tensors up to this size travel packed together
@@ -42,12 +43,18 @@ def send(channel: Collectives, tensors: Sequence[Tensor]) -> None:
     channel.wait(works)
 
 
+def _scratch(sizes: Sequence[int], device: torch.device) -> list[Tensor]:
+    if device.type == "cpu":
+        return memory.allocate([(torch.Size([size]), torch.uint8) for size in sizes])
+    return [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
+
+
 def receive(channel: Collectives, specs: Sequence[Spec]) -> list[Tensor]:
     """Returns only a complete copy."""
     device, sizes = channel.meeting.device, [_size(spec) for spec in specs]
     small = [size for size in sizes if size <= SMALL_BYTES]
     packed = torch.empty(sum(small), dtype=torch.uint8, device=device)
-    large = [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes if size > SMALL_BYTES]
+    large = _scratch([size for size in sizes if size > SMALL_BYTES], device)
     works = [channel.broadcast(message, 0) for message in (packed, *large) if len(message)]
     failpoints.reach("receiving")
     channel.wait(works)
