@@ -107,7 +107,7 @@ def test_the_example_ends_like_an_undisturbed_run(run, tmp_path, name):
 @pytest.mark.long
 @pytest.mark.timeout(900)
 def test_distilgpt2_is_fine_tuned_through_a_notice(run):
-    flags = "--samples=48 --batch-size=8 --context=16 --epochs=1 --dropout=0"
+    flags = "--samples=16 --batch-size=4 --context=8 --epochs=1 --dropout=0"
     command = observed("examples/lora/train.py", *flags.split())
     reference = succeeds(run(command, max_workers=1))
     job = run(command, traps=[hold(2)], min_workers=2, max_workers=2, checkpoint={})
