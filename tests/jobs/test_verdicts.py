@@ -1,7 +1,6 @@
 """What makes a job succeed or fail, and what its status then says."""
 
 import base64
-import time
 
 import pytest
 
@@ -14,7 +13,6 @@ pytestmark = pytest.mark.sandbox
 def test_a_script_that_always_raises_fails_the_job_with_its_traceback(real_job):
     job = real_job(training(), workers={"min": 2, "max": 2})
     job.journal.arm("crash", "loss", always=True, text="the labels are off by one")
-    applied_at = time.time()
     status = job.apply().ends("Failed")
 
     assert "Traceback (most recent call last)" in status["message"]
@@ -23,9 +21,7 @@ def test_a_script_that_always_raises_fails_the_job_with_its_traceback(real_job):
     assert (set(job.causes), job.incidents[-1]["action"]) == ({"Crash"}, "Fail")
     assert not job.events("Running")  # an exception is not the loop's end
     assert not [each for each in job.incidents if "recoverySeconds" in each]
-    # A minute, or the same number of pod starts on a machine where one takes over ten seconds.
-    start_seconds = job.journal.entries("start")[0]["time"] - applied_at
-    assert time.time() - applied_at < max(60, 6 * start_seconds)
+    assert job.incidents[-1]["number"] == (3 + 1) * (2 + 1)  # the default budgets, and no attempt more
     job.until(lambda: not job.live_pods, "every pod to stop", may_end=True)
 
 
