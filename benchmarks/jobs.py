@@ -1,5 +1,6 @@
 """Runs Seawall: jobs in the sandbox, and the faults that their pods suffer."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -168,3 +169,15 @@ class ElasticJob(Job):
     def _release(self, victim: Worker) -> None:
         self.wait(lambda: victim not in self.workers, "end the worker that it lost")
         self._sandbox.restore(victim.node, wait=False)
+
+
+def yield_control_plane(sandbox: Sandbox) -> None:
+    """On a cluster Kubernetes has machines of its own, so here it gets only what the workers leave."""
+    for server in ("etcd", "apiserver", "controller-manager", "scheduler"):
+        process = Path("/proc", str(sandbox.pid(server)))
+        for thread in (process / "task").iterdir():
+            with contextlib.suppress(ProcessLookupError):
+                os.setpriority(os.PRIO_PROCESS, int(thread.name), 19)
+        # Where Linux shares the cores between sessions first, the session needs the same.
+        with contextlib.suppress(OSError):
+            (process / "autogroup").write_text("19")

@@ -84,6 +84,7 @@ def measure(sections: list[str], count: int, directory: Path, output: Path) -> N
         print(f"{name}: {text}")
     with contextlib.ExitStack() as stack:
         sandbox = stack.enter_context(Sandbox(directory / "sandbox")).up(nodes=jobs.NODES)
+        jobs.yield_control_plane(sandbox)
         trials = Trials(sections, directory, sandbox, stack)
 
         def save(phase: str, trial: int) -> None:

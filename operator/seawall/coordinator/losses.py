@@ -2,7 +2,7 @@
 
 from seawall.coordinator import faults, verdicts
 from seawall.coordinator.facts import Ending
-from seawall.coordinator.incidents import Case
+from seawall.coordinator.incidents import EVIDENCE_CHARACTERS, Case
 from seawall.coordinator.state import JobState
 from seawall.coordinator.workers import Worker
 from seawall.protocol.terms import Action, Cause, Mode
@@ -129,7 +129,8 @@ def _blame_pod(job: JobState, worker: Worker, case: Case, cause: Cause, message:
     if not case.published and faults.same_incident(job, cause, started_at=worker.first_seen):
         job.log.drop(case)
         return
-    job.log.amend(case, cause=cause, message=message.rstrip("."))
+    summary, _, output = message.partition("\n")
+    job.log.amend(case, cause=cause, message=summary.rstrip(".:"), evidence=output[-EVIDENCE_CHARACTERS:])
     if cause is Cause.HOST_OOM:
         verdict = faults.host_oom_verdict(job, worker)
     else:

@@ -16,6 +16,7 @@ import selectors
 import signal
 import socket
 import sys
+import time
 import types
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from seawall.protocol.local import socket_address
 
 # torch imports _dynamo, which takes longer than torch itself, when the first optimizer is made.
 PRELOADED = ("torch", "torch._dynamo", "torch.distributed", "seawall.training.job")
+RENDEZVOUS_SECONDS = 5
 _CUDA_NOT_INITIALIZED = 3
 
 
@@ -117,6 +119,26 @@ def _reseed() -> None:
         numpy.seed()
 
 
+def _hasten_rendezvous() -> None:
+    """A rank that calls before rank 0 listens backs off for about a second, most of a warm restart."""
+    module: Any = sys.modules.get("torch.distributed.rendezvous")
+    create_store = getattr(module, "_create_c10d_store", None)
+    if create_store is None:
+        return
+
+    def when_listening(hostname: str, port: int, rank: int, *rest: Any, **named: Any) -> Any:
+        deadline = time.monotonic() + RENDEZVOUS_SECONDS
+        while rank and time.monotonic() < deadline:
+            try:
+                socket.create_connection((hostname, port), timeout=1).close()
+                break
+            except OSError:
+                time.sleep(0.01)
+        return create_store(hostname, port, rank, *rest, **named)
+
+    module._create_c10d_store = when_listening
+
+
 def _run(arguments: list[str]) -> None:
     """Does what `python ARGUMENTS` does.
 
@@ -175,6 +197,7 @@ def main() -> None:
     os.environ.clear()
     os.environ.update(request["env"])
     _reseed()
+    _hasten_rendezvous()
     try:
         _run(request["arguments"])
     except Exception as error:
