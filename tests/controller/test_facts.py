@@ -70,6 +70,16 @@ def nodes(taint=None, effect="NoSchedule", **conditions):
             Cause.PREEMPTED,
             "low on",
         ),
+        (
+            pod(
+                exited(137),
+                reason="Evicted",
+                disrupted="TerminationByKubelet",
+                message="Container trainer was using 5Gi, request is 1Gi, has larger consumption of memory.",
+            ),
+            Cause.CRASH,
+            "Raise resources.requests",
+        ),
         (pod(exited(137), reason="Evicted", message="Usage of EmptyDir volume"), Cause.CRASH, "sizeLimit"),
         (pod(RUNNING, phase="Failed", disrupted="DeletionByPodGC"), Cause.NODE_LOST, "PodGC"),
         (pod(exited(255, "Unknown")), Cause.NODE_LOST, "reboot"),

@@ -33,6 +33,7 @@ class Agent:
         self.standpoint = Standpoint(Stage.READY)
         self.connected = self.dead = self.frozen = False
         self.notice = self.sent = None
+        self.ending = Ending(Cause.NODE_LOST, "gone")  # what Kubernetes says once it is dead
         self.step = self.step_roster = 0
         self.stepped_at = None
         self.up, self.down = deque(), deque()  # (when it arrives, message)
@@ -118,7 +119,7 @@ class World:
                 each.pod,
                 each.pod,
                 not each.dead,
-                ending=Ending(Cause.NODE_LOST, "gone") if each.dead else None,
+                ending=each.ending if each.dead else None,
             )
             for each in self.agents.values()
         ]

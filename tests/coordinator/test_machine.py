@@ -1,7 +1,7 @@
 import pytest
 
 from seawall.coordinator import summary
-from seawall.coordinator.facts import Rules
+from seawall.coordinator.facts import Ending, Rules
 from seawall.coordinator.report import Activity
 from seawall.protocol.control import Finding
 from seawall.protocol.terms import Action, Cause
@@ -102,3 +102,19 @@ def test_a_straggler_that_stays_slow_is_replaced_only_once_its_replacement_train
     ]
     assert "w2" not in world.agents
     assert (set(sizes), list(world.record.avoided_nodes)) == ({4}, ["w2"])
+
+
+def test_evictions_for_a_pods_own_use_end_in_failure_though_each_comes_with_a_notice():
+    world = trained(1, backoff_limit=1)
+    for _ in range(2):
+        (agent,) = world.living
+        agent.notice = "SIGTERM"
+        world.run(0.5)
+        agent.ending = None  # the kubelet reports it a moment later
+        world.kill(agent)
+        world.run(1)
+        agent.ending = Ending(Cause.CRASH, "Raise resources.requests.", own_use=True)
+        world.run(5)
+    outcome = world.machine.job.outcome
+    assert (outcome.succeeded, outcome.reason) == (False, "Crash")
+    assert "Raise resources.requests" in outcome.message

@@ -8,7 +8,13 @@ from tests.support.crew import script
 
 SECONDS = 600
 # It ends by itself, should the test be killed.
-HOG = f"import time\nend = time.monotonic() + {SECONDS}\nwhile time.monotonic() < end: time.sleep(0.1); sum(range(10**6))"
+HOG = f"""
+import time
+end = time.monotonic() + {SECONDS}
+while time.monotonic() < end:
+    time.sleep(0.1)
+    sum(range(10**6))
+"""
 
 
 @pytest.mark.long

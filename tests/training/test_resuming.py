@@ -169,3 +169,11 @@ def test_the_computed_interval_shortens_as_state_is_lost_more_often(crew):
     for plan in (first, last):
         cost = plan.stall_seconds
         assert plan.interval_seconds == pytest.approx((2 * cost * plan.mtbf_seconds) ** 0.5 - cost, rel=0.02)
+
+
+def test_a_grace_period_that_a_save_outlasts_is_announced(crew):
+    job = crew(
+        script(pause=0.05), checkpoint={"interval_seconds": 0.2}, max_workers=1, pod={"grace_seconds": 0.01}
+    )
+    (message,) = job.until(lambda: job.announced("NoticeTooShort"), "the warning")
+    assert "Raise terminationGracePeriodSeconds" in message

@@ -29,6 +29,7 @@ class Ending:
 
     cause: Cause | None  # None: the agent never ran, and the pod is not to blame (a node refused it)
     message: str
+    own_use: bool = False  # it was evicted for what it used itself, which recurs, notice or not
 
 
 @dataclass(frozen=True)

@@ -75,11 +75,12 @@ def _judge_absence(job: JobState, worker: Worker) -> None:
             _lose(job, worker, "The worker's connection closed without a notice.", provisional=True)
     elif worker.connected and worker.heard_at > worker.lost_at and worker.state:
         _welcome_back(job, worker)
+    awaited = worker.lost_at is not None and job.now - worker.lost_at < min(timeout, EXPLANATION_SECONDS)
     if ending:
         _explain(job, worker, ending)
-    elif worker.lost_at is not None and job.now - worker.lost_at >= min(timeout, EXPLANATION_SECONDS):
+    elif worker.lost_at is not None and not awaited:
         _settle(job, worker)
-    if (worker.deleted or worker.notice) and not worker.connected and not worker.retired:
+    if (worker.deleted or (worker.notice and not awaited)) and not worker.connected and not worker.retired:
         _settle(job, worker)
         faults.retire(worker)
 
@@ -117,7 +118,9 @@ def _explain(job: JobState, worker: Worker, ending: Ending) -> None:
         _record(job, worker, Cause.NODE_LOST, ending.message, provisional=True)
     case = job.log.latest(pod=worker.pod)
     faults.retire(worker)
-    if case is None or case.incident.cause is not Cause.NODE_LOST or worker.notice:
+    if case and ending.own_use and case.incident.cause is Cause.PREEMPTED:
+        _blame_pod(job, worker, case, Cause.CRASH, ending.message)
+    elif case is None or case.incident.cause is not Cause.NODE_LOST or worker.notice:
         _settle(job, worker)
     elif ending.cause in (Cause.HOST_OOM, Cause.CRASH):
         _blame_pod(job, worker, case, ending.cause, ending.message)
@@ -126,8 +129,11 @@ def _explain(job: JobState, worker: Worker, ending: Ending) -> None:
 
 
 def _blame_pod(job: JobState, worker: Worker, case: Case, cause: Cause, message: str) -> None:
-    if not case.published and faults.same_incident(job, cause, started_at=worker.first_seen):
-        job.log.drop(case)
+    if faults.same_incident(job, cause, started_at=worker.first_seen):
+        if case.published:
+            job.log.amend(case, cause=cause)
+        else:
+            job.log.drop(case)
         return
     summary, _, output = message.partition("\n")
     job.log.amend(case, cause=cause, message=summary.rstrip(".:"), evidence=output[-EVIDENCE_CHARACTERS:])
