@@ -11,7 +11,7 @@ from seawall.protocol.terms import Cause
 
 _NODE_GONE = ("DeletionByPodGC", "DeletionByTaintManager")
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
-_OVER_REQUEST = ("has larger consumption of", "exceeds its request")  # in an eviction under node pressure
+_OVER_REQUEST = "has larger consumption of memory"  # in an eviction under node pressure
 _OWN_DISK_USE = ("Usage of EmptyDir volume", "local ephemeral storage limit", "ephemeral local storage usage")
 
 
@@ -107,7 +107,7 @@ def _imposed_ending(pod: Object) -> Ending | None:
     if reason == "Evicted" and not disruption and any(text in account for text in _OWN_DISK_USE):
         fix = "Write less to disk, or raise the volume's sizeLimit or the ephemeral-storage limit."
         return Ending(Cause.CRASH, f"{account} {fix}", own_use=True)
-    if reason == "Evicted" and any(text in account for text in _OVER_REQUEST):
+    if reason == "Evicted" and _OVER_REQUEST in account:
         fix = "Raise resources.requests to what the trainer uses, so that it gets a node with room."
         return Ending(Cause.CRASH, f"{account.rstrip()} {fix}", own_use=True)
     if disruption.get("reason") in _NODE_GONE or reason == "NodeLost":
