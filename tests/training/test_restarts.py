@@ -129,3 +129,9 @@ def test_a_script_that_imports_the_library_out_of_sight_is_found_out(crew):
     job.trains(1)
     job.assert_exact(job.finish())
     assert (job.report.record.mode, job.causes) == (Mode.IN_PLACE, [])
+
+
+def test_a_script_that_does_not_exist_fails_the_job_at_once(crew):
+    job = crew([sys.executable, "trian.py"], max_workers=1)
+    assert (job.outcome().reason, job.causes) == ("BadCommand", [])
+    assert "There is no 'trian.py'" in job.outcome().message

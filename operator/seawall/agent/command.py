@@ -145,6 +145,16 @@ def _interpreter_of(torchrun: str, env: Mapping[str, str]) -> str | None:
     return found and shutil.which("python3", path=str(Path(found).absolute().parent))
 
 
+def check_script(command: Command) -> None:
+    """Raises BadCommand if Python would not find the script, which no retry can change."""
+    script = (command.python_arguments or ("-",))[0]
+    if not script.startswith("-") and not Path(script).exists():
+        raise BadCommand(
+            f"There is no {script!r} in {Path.cwd()}. Correct the trainer's command or workingDir, "
+            "or put the script in its image."
+        )
+
+
 def read_source(command: Command) -> str:
     """The text of the script that the command runs, or nothing if that cannot be told."""
     match command.python_arguments:

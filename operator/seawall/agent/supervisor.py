@@ -91,6 +91,7 @@ class Supervisor:
         try:
             words, pod = await self._wrapper.set_up(self._words, pod, self._launcher)
             parsed = command.parse(words, python=sys.executable, gpus=pod.settings.gpus, env=pod.env)
+            command.check_script(parsed)
         except command.BadCommand as error:
             self._refusal = Exit(ExitKind.FATAL, f"BadCommand: {error}")
         except SetUpFailed as error:

@@ -1,6 +1,7 @@
 """The entry point. Subcommands are imported on use, so each needs only its own dependencies."""
 
 import importlib
+import os
 import sys
 
 # Each is the attribute `command` of the module `seawall.cli.<name>`.
@@ -22,6 +23,13 @@ COMMANDS = (
 def main() -> None:
     try:
         _run()
+    except SystemExit as stop:
+        if "obstore" in sys.modules and isinstance(stop.code, int):
+            # One of its threads may still be returning from a call, which aborts an interpreter that ends.
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(stop.code)
+        raise
     except ModuleNotFoundError as error:
         if (error.name or "seawall").startswith("seawall"):
             raise

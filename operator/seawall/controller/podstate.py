@@ -156,7 +156,10 @@ def _obstacle(spec: Object, status: Object) -> str | None:
         return f"is held by the scheduling gate {', '.join(gate['name'] for gate in gates)}"
     if not spec.get("nodeName"):
         unscheduled = _condition(status, "PodScheduled", "False")
-        return f"cannot be scheduled: {unscheduled.get('message', 'no node fits')}" if unscheduled else None
+        why = unscheduled.get("message", "no node fits")
+        if "Insufficient memory" in why:
+            why += " Add nodes with more memory, or lower the request and recovery.maxMemory."
+        return f"cannot be scheduled: {why}" if unscheduled else None
     for container in _statuses(status):
         waiting = container.get("state", {}).get("waiting", {})
         if waiting.get("reason") and waiting["reason"] not in _ORDINARY_WAITS:

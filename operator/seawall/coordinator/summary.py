@@ -8,7 +8,7 @@ from seawall.coordinator.rosters import Field
 from seawall.coordinator.state import JobState
 from seawall.coordinator.workers import Worker
 from seawall.protocol.control import Orders, Roster, Stage, Tuning
-from seawall.protocol.terms import Mode
+from seawall.protocol.terms import Cause, Mode
 from seawall.reliability import intervals
 
 UNHEARD_SECONDS = 30
@@ -140,6 +140,12 @@ def _waiting_for(job: JobState, now_doing: Activity, views: dict[str, WorkerView
                 f"Pod {worker.pod} runs, but its agent has not reached the coordinator. "
                 "Read its log, and check that no NetworkPolicy blocks the way to the operator."
             )
+    if (
+        (case := job.log.latest(cause=Cause.CRASH))
+        and case.incident.recovery_seconds is None
+        and now_doing is not Activity.WAITING
+    ):
+        return f"Starting again after a crash. {case.incident.message}"
     if job.lineup.members and not job.lineup.paused:
         failing = _saves_failing(job)
         return f"Waiting for the first step of {len(job.lineup.ranks)} workers." + (
