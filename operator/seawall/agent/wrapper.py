@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from seawall.agent import exits, shell, standin
 from seawall.agent.command import BadCommand, Command
@@ -76,7 +77,8 @@ class Wrapper:
             except OSError as error:
                 raise BadCommand(f"The trainer's command cannot be run: {error}") from None
             call = asyncio.ensure_future(called.get())
-            await asyncio.wait([call, self._shell.ended], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [call, self._shell.ended]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not call.done():
             call.cancel()
             await self._output.tail()

@@ -98,7 +98,7 @@ class Trainer(transformers.Trainer):
         restored = self._loop.restored
         self.args.eval_on_start &= restored is None
         self.add_callback(_Steps(self))
-        return super().train(restored and str(restored / _LATEST), *args, **kwargs)
+        return super().train(str(restored / _LATEST) if restored else None, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
         args, plain = self.args, super().get_train_dataloader()  # for its choice of columns and its collator
@@ -158,9 +158,8 @@ class Trainer(transformers.Trainer):
         stateful: Any = [
             each for each in self.callback_handler.callbacks if isinstance(each, ExportableState)
         ]
-        state = dataclasses.replace(
-            self.state, stateful_callbacks=[*stateful, TrainerControl()], best_model_checkpoint=None
-        )
+        stateful.append(TrainerControl())
+        state = dataclasses.replace(self.state, stateful_callbacks=stateful, best_model_checkpoint=None)
         state.save_to_json(str(latest / TRAINER_STATE_NAME))
         if self.state.best_model_checkpoint:
             _carry_best(Path(self.state.best_model_checkpoint), directory / _BEST)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities import rank_zero_only
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
@@ -37,7 +37,8 @@ class Trainer(pl.Trainer):
     def __init__(self, *, global_batch_size: int | None = None, data_seed: int = 0, **options: Any) -> None:
         job = self._job = join_with_batch(global_batch_size, "seawall.lightning.Trainer")
         self.global_batch_size, self.data_seed = global_batch_size, data_seed
-        rank_zero_only.rank = job.rank  # Lightning read it on import, before the job had a roster
+        # Lightning read it on import, before the job had a roster.
+        rank_zero_only.rank = job.rank  # type: ignore[attr-defined]
         devices = job._link.introduction.local_world_size
         options |= {
             "accelerator": job.device.type,
