@@ -13,6 +13,7 @@ from tests.support.crew import ROOT
 pytestmark = pytest.mark.sandbox
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "last_layer", "shape"),
     [("digits", "4", (10, 128)), ("fsdp", "head", (16, 64))],

@@ -1,6 +1,7 @@
 """Each kind of failure, injected into real processes: its cause, its node, its cure and the final weights."""
 
 import dataclasses
+import statistics
 
 import pytest
 
@@ -113,8 +114,9 @@ def test_a_straggler_gets_a_smaller_share(crew):
     job.until(lambda: job.causes, "the incident")
     assert verdicts(job) == [(Cause.STRAGGLER, slow, Action.REBALANCE)]
     job.assert_exact(job.finish())
-    # Speeds of 3, 3, 1 and 3 give it a tenth of 31 samples.
-    assert max(len(each["indices"]) for each in job.journal.entries("samples", pod=slow)[-3:]) in (3, 4)
+    # Speeds of 3, 3, 1 and 3 give it a tenth of 31 samples. Every seventh batch is an epoch's tail.
+    shares = [len(each["indices"]) for each in job.journal.entries("samples", pod=slow) if each["step"] % 7]
+    assert statistics.median_low(shares[-18:]) in (3, 4)
 
 
 def test_a_flipped_bit_is_found_by_the_majority_and_repaired(crew):

@@ -65,7 +65,9 @@ class Balance:
                 verdicts += [Verdict(rank, evidence, cured=True)] * (rank in self._accused)
                 self._accused.discard(rank)
                 continue
-            weights[rank] = max(EVEN // 20, round(EVEN / slowdown))
+            earned = max(EVEN // 20, round(EVEN / slowdown))
+            # Halfway there, so that one noisy window does not throw the shares about.
+            weights[rank] = earned if weights[rank] == EVEN else (weights[rank] + earned) // 2
             slow_seconds = self._slow_seconds.get(rank, 0) + window_seconds if slowdown >= CULPABLE else 0
             self._slow_seconds[rank] = slow_seconds % CULPABLE_SECONDS
             if evidence >= CULPABLE and slow_seconds >= CULPABLE_SECONDS:
