@@ -18,7 +18,7 @@ from tests.support.crew import Crew, fork_server, script
 from tests.support.journal import Journal
 
 # Workers sleep for their samples, so that four of them have known speeds on any number of cores.
-SECONDS_PER_SAMPLE = (0.002, 0.002, 0.006, 0.002)
+SECONDS_PER_SAMPLE = (0.01, 0.01, 0.03, 0.01)
 
 
 def straggler() -> None:
@@ -26,13 +26,13 @@ def straggler() -> None:
         journal = Journal(name)
         for rank, seconds in enumerate(SECONDS_PER_SAMPLE):
             journal.arm("delay", "loss", rank=rank, seconds_per_sample=seconds, always=True, quiet=True)
-        command = script(steps=80, loop={"batch_size": model.SAMPLES})
+        command = script(steps=36, loop={"batch_size": model.SAMPLES})
         with Crew(Path(name), server, command, min_workers=WORKERS) as job:
             job.result()
         ends = [each["time"] for each in journal.entries("step", rank=0)]
     lengths = [after - before for before, after in itertools.pairwise(ends)]
     ideal = model.SAMPLES / sum(1 / seconds for seconds in SECONDS_PER_SAMPLE)
-    for label, part in (("even shares", lengths[1:8]), ("rebalanced", lengths[-40:])):
+    for label, part in (("even shares", lengths[1:8]), ("rebalanced", lengths[-20:])):
         print(f"One slow worker of four, {label}: {ideal / statistics.mean(part):.1%} of the ideal rate")
 
 
