@@ -1,7 +1,7 @@
 import pytest
 
 from seawall.coordinator import summary
-from seawall.coordinator.facts import Ending, Rules
+from seawall.coordinator.facts import Ending, PodFact, Rules
 from seawall.coordinator.report import Activity
 from seawall.protocol.control import Finding
 from seawall.protocol.terms import Action, Cause
@@ -118,3 +118,11 @@ def test_evictions_for_a_pods_own_use_end_in_failure_though_each_comes_with_a_no
     outcome = world.machine.job.outcome
     assert (outcome.succeeded, outcome.reason) == (False, "Crash")
     assert "Raise resources.requests" in outcome.message
+
+
+def test_a_pod_that_is_shut_down_before_its_agent_has_called_was_preempted():
+    world = trained(1)
+    late = PodFact("late", "node", notice="a taint", ending=Ending(Cause.PREEMPTED, "node shutdown"))
+    world.machine.observe(world.rules, [PodFact("w1", "w1", running=True), late], world.ceiling, world.now)
+    world.machine.advance(world.now)
+    assert [each.cause for each in world.machine.job.log.published] == [Cause.PREEMPTED]

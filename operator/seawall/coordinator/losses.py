@@ -120,6 +120,10 @@ def _explain(job: JobState, worker: Worker, ending: Ending) -> None:
     faults.retire(worker)
     if case and ending.own_use and case.incident.cause is Cause.PREEMPTED:
         _blame_pod(job, worker, case, Cause.CRASH, ending.message)
+    elif case and not case.published and worker.notice:
+        # The notice came before its agent had called, or was heard of only after the loss.
+        gone = ending.cause is Cause.NODE_LOST and not worker.fact.notice
+        job.log.amend(case, cause=Cause.NODE_LOST if gone else Cause.PREEMPTED, message=ending.message)
     elif case is None or case.incident.cause is not Cause.NODE_LOST or worker.notice:
         _settle(job, worker)
     elif ending.cause in (Cause.HOST_OOM, Cause.CRASH):
