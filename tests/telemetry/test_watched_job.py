@@ -82,6 +82,7 @@ def story(sandbox, shared_fork_server, tmp_path_factory):
             in_background(sandbox, seen.directory / "logs", "logs", "-f", "--json", job.name),
             in_background(sandbox, seen.directory / "watch", "status", "--watch", "--json", job.name),
         ):
+            job.until(lambda: "leader at" in (seen.directory / "logs").read_text(), "logs -f to attach")
             meet_faults(job, seen.prometheus, lambda: setattr(seen, "after_crash", seen.seawall("status")))
             seen.at, seen.exposition = time.time(), download(url)
             seen.early_fetch = seen.seawall("fetch", seen.directory / "early", status=1)
