@@ -179,7 +179,9 @@ def _sentence(text: str) -> str:
 def _message(seen: Observation, report: Report, refusal: str | None, now: float) -> str:
     active = sum(view.standing is Standing.ACTIVE for view in report.workers.values())
     doing = _DOING.get(report.activity, f"Training with {active} of {seen.job.spec.workers.max} workers.")
-    parts = (report.waiting_for or doing, refusal, _obstacle(seen, report), _saves_failing(report, now))
+    # When not one pod can be made, more capacity would not help, so the refusal is the whole story.
+    lead = None if refusal and not seen.pods else report.waiting_for or doing
+    parts = (lead, refusal, _obstacle(seen, report), _saves_failing(report, now))
     return " ".join(_sentence(part) for part in parts if part)
 
 
