@@ -517,6 +517,10 @@ spec:
                   samplesPerSecond:
                     description: Throughput of the whole job.
                     type: number
+                  consensusDistance:
+                    description: The workers' distance from their average weights, over the size of those. 0 with
+                      exact sync.
+                    type: number
               goodput:
                 description: The share of the job's time that went to training, from 0 to 1.
                 type: number
@@ -537,6 +541,10 @@ spec:
                   runningSeconds:
                     description: The time over which the failure rate is measured.
                     type: number
+                  crossGroupBytes:
+                    description: What the workers have sent to those of other nodes, or of other groups of their
+                      sync strategy.
+                    type: integer
                   accountedUntil:
                     description: The moment up to which time is counted.
                     type: string

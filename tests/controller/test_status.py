@@ -29,6 +29,7 @@ RECORD = Record(
     running_seconds=90.5,
     ledger_seconds={"training": 75.0, "startup": 25.0},
     ledger_worker_seconds={"training": 300.0},
+    cross_group_bytes=1 << 40,
     accounted_until=NOW - 0.25,
     avoided_nodes={"node-x": NOW + 600},
     retired_pods=("old",),

@@ -155,4 +155,6 @@ class Trainer:
             samples=pulse.samples,
             stall_seconds=pulse.stall_seconds or None,
             total_stall_seconds=pulse.total_stall_seconds,
+            cross_group_bytes=pulse.cross_group_bytes,
+            consensus_distance=pulse.consensus_distance,
         )

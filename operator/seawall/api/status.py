@@ -92,6 +92,8 @@ class PaceStatus(Model):
     """The part spent in collectives."""
     samples_per_second: float = 0
     """Throughput of the whole job."""
+    consensus_distance: float = 0
+    """The workers' distance from their average weights, over the size of those. 0 with exact sync."""
 
 
 class CheckpointStatus(Model):
@@ -151,6 +153,8 @@ class Ledger(Model):
     """Time summed over pods, by use."""
     running_seconds: float = 0
     """The time over which the failure rate is measured."""
+    cross_group_bytes: int = 0
+    """What the workers have sent to those of other nodes, or of other groups of their sync strategy."""
     accounted_until: AwareDatetime | None = None
     """The moment up to which time is counted."""
 

@@ -1,6 +1,7 @@
 """Reads from a Node what matters to the jobs on it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from seawall.controller.kube import Object
 
@@ -44,6 +45,7 @@ class NodeState:
     notice: str | None = None
     fault: str | None = None
     taints: tuple[Taint, ...] = ()  # only those that say the node is going or gone
+    labels: Mapping[str, str] = field(default_factory=dict)
 
 
 def read_node(node: Object) -> NodeState:
@@ -67,6 +69,7 @@ def read_node(node: Object) -> NodeState:
         notice=next(notices, None),
         fault=next(faults, None),
         taints=taints,
+        labels=node["metadata"].get("labels", {}),
     )
 
 

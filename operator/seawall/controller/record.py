@@ -54,6 +54,7 @@ def stored_fields(report: Report, *, roster_ceiling: int, dismissed: frozenset[s
             seconds={use: round(seconds, 3) for use, seconds in record.ledger_seconds.items()},
             worker_seconds={use: round(seconds, 3) for use, seconds in record.ledger_worker_seconds.items()},
             running_seconds=round(record.running_seconds, 3),
+            cross_group_bytes=record.cross_group_bytes,
             accounted_until=None if record.accounted_until is None else moment(record.accounted_until),
         ),
         "recovery": RecoveryStatus(
@@ -77,6 +78,7 @@ def restore(status: Status) -> Record:
         running_seconds=ledger.running_seconds,
         ledger_seconds=dict(ledger.seconds),
         ledger_worker_seconds=dict(ledger.worker_seconds),
+        cross_group_bytes=ledger.cross_group_bytes,
         accounted_until=ledger.accounted_until.timestamp() if ledger.accounted_until else None,
         avoided_nodes={node: until.timestamp() for node, until in (recovery.avoided_nodes or {}).items()},
         retired_pods=tuple(recovery.retired_pods or ()),

@@ -1,5 +1,6 @@
 """What the controller tells the coordinator about a job."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from seawall.protocol.terms import Cause
@@ -44,6 +45,7 @@ class PodFact:
     dismissed: bool = False  # the controller itself is removing it, which is no incident
     node_fault: str | None = None  # a condition of its node that reports bad hardware
     ending: Ending | None = None
+    node_labels: Mapping[str, str] | None = None  # None until its node is known
 
 
 @dataclass(frozen=True)

@@ -109,6 +109,7 @@ class Machine:
         worker.beats, worker.beats_at = {beat.trainer: beat for beat in heartbeat.beats}, job.now
         recovered = False
         for beat in heartbeat.beats:
+            job.progress.note_traffic(beat, before.get(beat.trainer))
             if job.gathering or beat.roster < job.lineup.interrupts_below or worker.gone:
                 continue
             if beat.vote_age is not None and beat.roster == job.lineup.number:

@@ -9,6 +9,7 @@ from seawall.protocol.control import Beat
 from seawall.reliability.ledger import Ledger, Use
 
 UNHEARD_SECONDS = 0.25  # the leader's heartbeats are at most this far apart
+LARGEST_COUNT = (1 << 63) - 1  # that the API server stores
 
 
 class Progress:
@@ -16,6 +17,7 @@ class Progress:
         self.step = record.step
         self.furthest_step = record.furthest_step
         self.running_seconds = record.running_seconds
+        self.cross_group_bytes = record.cross_group_bytes
         self.roster = 0  # the latest that finished a step
         self.stepped_at = -math.inf
         self.voted_at = -math.inf  # when the present roster was last known to be whole
@@ -61,6 +63,12 @@ class Progress:
         """One process's whole life. What the ledger lacks of it happened while no coordinator listened."""
         self._stall_owed = max(self._stall_owed, seconds - self.ledger.seconds.get(Use.CHECKPOINT_STALL, 0))
 
+    def note_traffic(self, beat: Beat, before: Beat | None) -> None:
+        """A process's first beat adds nothing, since an earlier coordinator may have counted it."""
+        if before:
+            sent = max(0, beat.cross_group_bytes - before.cross_group_bytes)
+            self.cross_group_bytes = min(self.cross_group_bytes + sent, LARGEST_COUNT)
+
     def note_join(self) -> None:
         """The script uses the library after all, so it has only been starting."""
         self.ledger.reassign(Use.TRAINING, Use.STARTUP)
@@ -96,4 +104,5 @@ def pace(beats: Sequence[Beat]) -> Pace | None:
         compute_seconds=fmean(beat.compute_seconds for beat in beats),
         communication_seconds=fmean(beat.communication_seconds for beat in beats),
         samples_per_second=sum(beat.samples for beat in beats) / step_seconds,
+        consensus_distance=max(beat.consensus_distance for beat in beats),
     )

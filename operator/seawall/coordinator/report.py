@@ -39,6 +39,7 @@ class Record:
     running_seconds: float = 0
     ledger_seconds: dict[str, float] = field(default_factory=dict)
     ledger_worker_seconds: dict[str, float] = field(default_factory=dict)
+    cross_group_bytes: int = 0
     accounted_until: float | None = None
     avoided_nodes: dict[str, float] = field(default_factory=dict)  # node -> until when
     retired_pods: tuple[str, ...] = ()  # judged already, and still known to the API server
@@ -103,6 +104,7 @@ class Pace:
     compute_seconds: float
     communication_seconds: float
     samples_per_second: float
+    consensus_distance: float = 0
 
 
 @dataclass(frozen=True)

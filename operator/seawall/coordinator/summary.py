@@ -60,8 +60,15 @@ def orders_for(job: JobState, survey: Field, worker: Worker, settings: Tuning) -
         ),
         inquiry=hearing.inquiry if hearing and worker.pod in hearing.witnesses else None,
         tuning=settings,
+        node_label=_node_label(worker),
         exit_status=1 if worker.retired and job.exit_status is None else job.exit_status,
     )
+
+
+def _node_label(worker: Worker) -> str | None:
+    wanted = next(filter(None, (trainer.standpoint.wanted_label for trainer in worker.trainers)), None)
+    labels = worker.fact.node_labels
+    return None if wanted is None or labels is None else labels.get(wanted, "")
 
 
 def _roster_for(job: JobState, worker: Worker) -> Roster:
@@ -190,6 +197,7 @@ def record(job: JobState) -> Record:
         running_seconds=job.progress.running_seconds,
         ledger_seconds=dict(job.progress.ledger.seconds),
         ledger_worker_seconds=dict(job.progress.ledger.worker_seconds),
+        cross_group_bytes=job.progress.cross_group_bytes,
         accounted_until=job.progress.ledger.until,
         avoided_nodes=dict(job.avoided_nodes),
         retired_pods=tuple(

@@ -64,6 +64,7 @@ class Standpoint:
     leader: bool = False
     total_steps: int | None = None
     batch_size: int | None = None  # a global batch that it can only share out in equal parts
+    wanted_label: str | None = None  # of its node, by which its sync strategy groups the ranks
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,8 @@ class Beat:
     samples: float = 0
     stall_seconds: float | None = None  # of the latest save
     total_stall_seconds: float = 0
+    cross_group_bytes: int = 0  # in this process's life
+    consensus_distance: float = 0
 
 
 @message
@@ -203,6 +206,7 @@ class Orders:
     discard: tuple[int, ...] = ()  # trainers whose state the job has moved on from
     inquiry: Inquiry | None = None
     tuning: Tuning = Tuning()
+    node_label: str | None = None  # the value of `wanted_label`, once known; empty if the node lacks it
     exit_status: int | None = None  # the agent is to end with this
 
 

@@ -75,6 +75,8 @@ class Pulse(ctypes.Structure):
         *((name, ctypes.c_double) for name in ("loss", "samples", "step_seconds", "data_seconds")),
         *((name, ctypes.c_double) for name in ("compute_seconds", "communication_seconds")),
         *((name, ctypes.c_double) for name in ("stall_seconds", "total_stall_seconds")),
+        ("cross_group_bytes", ctypes.c_int64),
+        ("consensus_distance", ctypes.c_double),
     )
 
 

@@ -106,6 +106,17 @@ DEFINITIONS = (
         labels=("part",),
         read=_step_parts,
     ),
+    Definition(
+        "seawall_cross_group_bytes_total",
+        "counter",
+        "Bytes of tensors that `job.steps` sent between nodes, or between the groups of its sync strategy.",
+        read=lambda status: {(): (status.ledger or Ledger()).cross_group_bytes},
+    ),
+    _gauge(
+        "seawall_consensus_distance_ratio",
+        "The workers' distance from their average weights, over the size of those. 0 with exact sync.",
+        lambda status: getattr(figures.current_pace(status), "consensus_distance", None),
+    ),
     _gauge(
         "seawall_slowest_worker_ratio",
         "The slowest worker's compute time per sample, over the median worker's.",

@@ -115,7 +115,7 @@ class Backward:
             self._vitals.end_passes()
             started = time.monotonic()
             buckets.flush()
-            works = [*buckets.works, *self._buffers.fetch_leaders(group)]
+            works = [*buckets.works, *self._buffers.fetch_leaders(everyone)]
             if everyone:
                 with self._team.waiting():
                     everyone.wait(works)

@@ -1,14 +1,14 @@
 """Module buffers, such as BatchNorm's statistics: they follow the leader's, and roll back in a redo."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 
 from seawall.training import codec
-from seawall.training.group import Group
+from seawall.training.collectives import Channel
 
 
 class Buffers:
@@ -25,11 +25,13 @@ class Buffers:
         self._before: list[Tensor] = []
         self._leaders: list[Tensor] = []
 
+    def tensors(self) -> list[Tensor]:
+        return [buffer for part, name in self._places if (buffer := part._buffers[name]) is not None]
+
     def _by_type(self) -> list[list[Tensor]]:
         kinds: dict[torch.dtype, list[Tensor]] = {}
-        for part, name in self._places:
-            if (buffer := part._buffers[name]) is not None:
-                kinds.setdefault(buffer.dtype, []).append(buffer)
+        for buffer in self.tensors():
+            kinds.setdefault(buffer.dtype, []).append(buffer)
         return list(kinds.values())
 
     def _pack(self) -> list[Tensor]:
@@ -49,12 +51,12 @@ class Buffers:
         self._unpack(self._before)
         self._leaders = []
 
-    def fetch_leaders(self, group: Group) -> list[dist.Work]:
+    def fetch_leaders(self, channel: Channel | None) -> list[Any]:
         """They arrive in scratch memory before the vote, so a rank that misses the tally still has them."""
-        if group.everyone is None:
+        if channel is None:
             return []
         self._leaders = self._pack()
-        return [group.everyone.broadcast(flat.view(torch.uint8), 0) for flat in self._leaders if len(flat)]
+        return [channel.broadcast(flat.view(torch.uint8)) for flat in self._leaders if len(flat)]
 
     def commit(self) -> None:
         if self._leaders:

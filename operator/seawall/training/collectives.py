@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -29,6 +29,21 @@ class Meeting:
     rank: int
     size: int
     device: torch.device
+
+
+class Channel(Protocol):
+    """Moves tensors among some ranks, who all make the same calls in the same order."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def all_reduce(self, tensor: Tensor) -> Any:
+        """Starts a sum in place, and returns something to `wait` for."""
+
+    def broadcast(self, tensor: Tensor) -> Any:
+        """Likewise starts a copy from the first rank."""
+
+    def wait(self, works: Sequence[Any]) -> None: ...
 
 
 class RendezvousStore(dist.Store):
@@ -72,6 +87,10 @@ class Collectives:
         self._backend: Any = None
         self._former: threading.Thread | None = None
 
+    @property
+    def device(self) -> torch.device:
+        return self.meeting.device
+
     def form(self) -> None:
         """Constructors block on peers, so this one runs in a thread that a newer roster abandons."""
         outcome: list[str | None] = []
@@ -100,9 +119,9 @@ class Collectives:
             "allreduce", torch.view_as_real(tensor) if tensor.is_complex() else tensor, options
         )
 
-    def broadcast(self, tensor: Tensor, source: int) -> dist.Work:
+    def broadcast(self, tensor: Tensor) -> dist.Work:
         options = dist.BroadcastOptions()
-        options.timeout, options.rootRank = self._timeout, source
+        options.timeout, options.rootRank = self._timeout, 0
         return self._start("broadcast", tensor, options)
 
     def _start(self, operation: str, tensor: Tensor, options: object) -> dist.Work:

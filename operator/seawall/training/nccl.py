@@ -34,7 +34,7 @@ class Nccl(Collectives):
         # NCCL connects on first use, which blocks the caller: better this thread than the training thread.
         with torch.cuda.stream(torch.cuda.Stream(device)):
             probe = torch.zeros(1 << 18, device=device)
-            for work in (self.all_reduce(probe), self.broadcast(probe, 0)):
+            for work in (self.all_reduce(probe), self.broadcast(probe)):
                 while not self._wait_briefly(work):
                     self._check()
 

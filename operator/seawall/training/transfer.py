@@ -9,7 +9,7 @@ from torch import Tensor
 
 from seawall.training import failpoints
 from seawall.training.checkpoints import memory
-from seawall.training.collectives import Collectives
+from seawall.training.collectives import Channel
 
 SMALL_BYTES = 64 << 10  # tensors up to this size travel packed together
 
@@ -31,14 +31,14 @@ def _as_bytes(tensor: Tensor, device: torch.device) -> Tensor:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).to(device)
 
 
-def send(channel: Collectives, tensors: Sequence[Tensor]) -> None:
+def send(channel: Channel, tensors: Sequence[Tensor]) -> None:
     """The donor is rank 0 of `channel`."""
-    raws = [_as_bytes(tensor, channel.meeting.device) for tensor in tensors]
+    raws = [_as_bytes(tensor, channel.device) for tensor in tensors]
     small = [raw for raw in raws if 0 < len(raw) <= SMALL_BYTES]
     messages = [torch.cat(small)] if small else []
     works = []
     for message in (*messages, *(raw for raw in raws if len(raw) > SMALL_BYTES)):
-        works.append(channel.broadcast(message, 0))
+        works.append(channel.broadcast(message))
         failpoints.reach("donating")
     channel.wait(works)
 
@@ -49,13 +49,13 @@ def _scratch(sizes: Sequence[int], device: torch.device) -> list[Tensor]:
     return [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
 
 
-def receive(channel: Collectives, specs: Sequence[Spec]) -> list[Tensor]:
+def receive(channel: Channel, specs: Sequence[Spec]) -> list[Tensor]:
     """Returns only a complete copy."""
-    device, sizes = channel.meeting.device, [_size(spec) for spec in specs]
+    device, sizes = channel.device, [_size(spec) for spec in specs]
     small = [size for size in sizes if size <= SMALL_BYTES]
     packed = torch.empty(sum(small), dtype=torch.uint8, device=device)
     large = _scratch([size for size in sizes if size > SMALL_BYTES], device)
-    works = [channel.broadcast(message, 0) for message in (packed, *large) if len(message)]
+    works = [channel.broadcast(message) for message in (packed, *large) if len(message)]
     failpoints.reach("receiving")
     channel.wait(works)
     small_raws, large_raws = iter(packed.split(small) if small else ()), iter(large)

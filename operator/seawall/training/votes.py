@@ -22,6 +22,7 @@ from seawall.training.link import Link
 
 FAN_OUT = 16
 GREETING_SECONDS = 5
+APART = "- its later steps"  # the topic of a rank that is working towards no vote of this tree
 
 _LENGTH = struct.Struct("!I")
 _SECRET_BYTES = 32
@@ -29,7 +30,7 @@ _BALLOT, _WAITING, _OUT_OF_STEP = "ballot", "waiting", "out of step"
 
 
 class _Branch:
-    """A connection to the parent or to a child. A frame is `[kind, topic, body]`."""
+    """A connection to the parent or to a child. A frame is `[kind, topic, steps done, body]`."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(None)
@@ -51,21 +52,17 @@ class _Branch:
             del buffer[:end]
 
 
-def _frame(kind: str, topic: str, body: object) -> bytes:
-    data = json.dumps([kind, topic, body]).encode()
-    return _LENGTH.pack(len(data)) + data
-
-
 class VoteTree:
     """Rank 0 is the root. All methods but `interrupt` belong to one thread, and raise Interrupted."""
 
-    def __init__(self, roster: int, rank: int, size: int) -> None:
-        self._roster, self._rank, self._size = roster, rank, size
+    def __init__(self, roster: int, rank: int, size: int, name: str = "votes") -> None:
+        self._roster, self._rank, self._size, self._name = roster, rank, size, name
+        self.steps_done = 0
         self._parent: _Branch | None = None
         self._children: list[_Branch] = []
         self._sockets: list[socket.socket] = []
         self._interrupted = False
-        self._announced = ""
+        self._announced = ("", 0)
 
     def connect(self, link: Link, cancelled: Callable[[], bool]) -> None:
         """Waits for the neighbours, who may first have a step to finish."""
@@ -76,10 +73,11 @@ class VoteTree:
                 listener, secret = self._open(host), secrets.token_hex(_SECRET_BYTES // 2)
                 listener.bind((host, 0))
                 listener.listen(2 * FAN_OUT)
-                link.put(self._roster, f"votes/{self._rank}", f"{host} {listener.getsockname()[1]} {secret}")
+                address = f"{host} {listener.getsockname()[1]} {secret}"
+                link.put(self._roster, f"{self._name}/{self._rank}", address)
             if self._rank:
                 (address,) = link.get(
-                    self._roster, [f"votes/{(self._rank - 1) // FAN_OUT}"], cancelled=cancelled
+                    self._roster, [f"{self._name}/{(self._rank - 1) // FAN_OUT}"], cancelled=cancelled
                 )
                 self._parent = self._dial(*address.split())
             if children:
@@ -137,31 +135,39 @@ class VoteTree:
             for child in self._children:
                 ballot.merge(self._receive(child, topic))
             if self._parent:
-                self._parent.connection.sendall(_frame(_BALLOT, topic, ballot.entries))
+                self._parent.connection.sendall(self._frame(_BALLOT, topic, ballot.entries))
                 ballot = Ballot(self._receive(self._parent, topic))
         except OSError as error:
             raise Interrupted(f"a vote failed: {error}") from None
-        frame = _frame(_BALLOT, topic, ballot.entries) if self._children else b""
+        frame = self._frame(_BALLOT, topic, ballot.entries) if self._children else b""
         for child in self._children:
             failpoints.reach("tally")
             with contextlib.suppress(OSError):  # the vote has passed; a child that misses it gets it relayed
                 child.connection.sendall(frame)
         return ballot
 
+    def _frame(self, kind: str, topic: str, body: object) -> bytes:
+        data = json.dumps([kind, topic, self.steps_done, body]).encode()
+        return _LENGTH.pack(len(data)) + data
+
     def _receive(self, branch: _Branch, topic: str) -> dict[str, Any]:
         while True:
             self._inspect(branch, topic)
             if branch.frames:
-                return branch.frames.popleft()[2]  # type: ignore[no-any-return]
+                return branch.frames.popleft()[3]  # type: ignore[no-any-return]
             branch.read()
 
     def _inspect(self, branch: _Branch, topic: str) -> None:
-        """Leaves nothing but a ballot on `topic` at the head of the branch's frames."""
+        """Leaves nothing but a ballot for this rank's next vote at the head of the branch's frames."""
         while branch.frames:
-            kind, theirs, body = branch.frames[0]
+            kind, theirs, their_steps, body = branch.frames[0]
             if kind == _OUT_OF_STEP:
                 self._out_of_step(body)
-            if theirs != topic:
+            # One that is apart can still come to the other's vote, unless it has gone past that step.
+            on_the_way = (theirs == APART and their_steps <= self.steps_done) or (
+                topic == APART and self.steps_done <= their_steps
+            )
+            if theirs != topic and not on_the_way:
                 ours, theirs = (each.partition(" ")[2] for each in (topic, theirs))
                 self._out_of_step(
                     f"The ranks are out of step: one is in {ours} while another is in {theirs}. Every rank "
@@ -174,15 +180,15 @@ class VoteTree:
     def _out_of_step(self, message: str) -> None:
         for branch in filter(None, (self._parent, *self._children)):
             with contextlib.suppress(OSError):
-                branch.connection.sendall(_frame(_OUT_OF_STEP, "", message))
+                branch.connection.sendall(self._frame(_OUT_OF_STEP, "", message))
         raise Misuse(message)
 
     def watch(self, topic: str) -> None:
         """While this rank waits in a collective: notices a neighbour that is dead or elsewhere."""
         try:
-            if self._parent and self._announced != topic:
-                self._announced = topic
-                self._parent.connection.sendall(_frame(_WAITING, topic, None))
+            if self._parent and self._announced != (topic, self.steps_done):
+                self._announced = topic, self.steps_done
+                self._parent.connection.sendall(self._frame(_WAITING, topic, None))
             for branch in filter(None, (self._parent, *self._children)):
                 poll = select.poll()
                 poll.register(branch.connection, select.POLLIN)
