@@ -4,11 +4,17 @@ import json
 import logging
 import shlex
 import signal
+import time
 from pathlib import Path
 from typing import Any
 
 import click
 
+from seawall.cli.inputs import SECONDS
+from seawall.cli.text import counted, duration
+from seawall.cli.tracefile import MINUTES, read_window, window_options
+from seawall.reliability import scaling
+from seawall.sandbox import replay
 from seawall.sandbox.cluster import DEFAULT_NODES, DEFAULT_NOTICE_SECONDS, Sandbox
 from seawall.sandbox.errors import SandboxError
 from seawall.sandbox.lifecycle import MAX_NODES
@@ -37,6 +43,12 @@ sandbox_option = click.option(
     callback=lambda _context, _parameter, directory: Sandbox(directory),
     help="Where the sandbox keeps its files.",
 )
+
+
+def _end_as_on_ctrl_c() -> None:
+    """So that a command which is told to end cleans up first."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
 
 
 @click.group("sandbox", cls=_Commands)
@@ -79,8 +91,7 @@ def up(sandbox: Sandbox, nodes: int, gpus_per_node: int, operator: bool) -> None
     """
     logging.basicConfig(format="%(message)s")
     logging.getLogger("seawall.sandbox").setLevel(logging.INFO)
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)  # clean up as after Ctrl-C
+    _end_as_on_ctrl_c()
     sandbox.up(nodes, gpus=gpus_per_node, operator=operator)
     click.echo(f"The sandbox is up. To use it:\n  source {shlex.quote(str(sandbox.directory / 'env'))}")
 
@@ -150,6 +161,49 @@ def restore(sandbox: Sandbox, target: str) -> None:
     """
     sandbox.restore(target)
     click.echo(f"{target} restored")
+
+
+@command.command("replay")
+@click.argument("trace_file", metavar="TRACE")
+@click.option("--minutes", type=MINUTES, default=10, show_default=True, help="How long the replay takes.")
+@window_options
+@click.option("--notice", type=SECONDS, default=0, help="Warn of each removal this long before. Default: no.")
+@sandbox_option
+def replay_trace(
+    sandbox: Sandbox,
+    trace_file: str,
+    minutes: float,
+    from_minute: float,
+    to_minute: float | None,
+    notice: float,
+) -> None:
+    """Make the nodes come and go as a spot trace's do.
+
+    TRACE has rows of milliseconds,add|remove,node. It is scaled so that its peak is all of the sandbox's
+    nodes. At the end, or on Ctrl-C, every node is restored.
+
+    \b
+    Example:
+      seawall sandbox replay examples/traces/spot.csv --to-minute 240 --minutes 5
+    """
+    part, names = read_window(trace_file, from_minute, to_minute), sandbox.nodes
+    if not names:
+        raise SandboxError("This sandbox has no nodes. Start one with `seawall sandbox up --nodes 4`.")
+    trace = scaling.stretched(scaling.resized(part, len(names)), minutes * 60)
+    click.echo(
+        f"Replaying {duration(part.seconds)} on up to {counted(part.peak, 'node')} as "
+        f"{duration(trace.seconds)} on up to {len(names)}, with {counted(trace.removals, 'removal')}."
+    )
+    schedule = replay.moves(trace, names, notice_seconds=notice)
+    _end_as_on_ctrl_c()
+    try:
+        for move in replay.when_due(schedule, began=time.monotonic(), seconds=trace.seconds):
+            replay.make(sandbox, move)
+            click.echo(f"{move.seconds:7.1f} s  {move.action} {move.node}")
+    finally:
+        for name in names:
+            sandbox.restore(name, wait=False)
+    click.echo("The replay has ended, and every node is restored.")
 
 
 @command.command()

@@ -6,8 +6,9 @@ from typing import Any
 
 import click
 
-from seawall.cli.inputs import HOURS, SECONDS, SOME_SECONDS, Unreadable, failure_rate_options, read_text
+from seawall.cli.inputs import HOURS, SECONDS, SOME_SECONDS, failure_rate_options
 from seawall.cli.text import columns, counted, duration, json_option, printable
+from seawall.cli.tracefile import read_trace
 from seawall.reliability import simulator, traces
 from seawall.reliability.ledger import LABELS, Use
 from seawall.reliability.planning import HOUR_SECONDS
@@ -79,10 +80,7 @@ def command(
 
 
 def _read_trace(name: str, hours: float | None) -> Trace:
-    try:
-        trace = traces.parse(read_text(name))
-    except (Unreadable, traces.BadTrace) as error:
-        raise click.ClickException(printable(f"{name}: {error}")) from None
+    trace = read_trace(name)
     if hours is None and not trace.seconds:
         raise click.ClickException(f"{printable(name)}: all rows have the same time. Give --hours.")
     return trace.lasting(hours * HOUR_SECONDS) if hours else trace
@@ -104,11 +102,7 @@ def _random_trace(nodes: int, mtbf_seconds: float, replace_seconds: float, hours
 
 
 def _figures(trace: Trace, job: simulator.Job, results: list[Result]) -> dict[str, Any]:
-    sizes = list(trace.sizes())
-    ends = [seconds for seconds, _ in sizes[1:]] + [trace.seconds]
-    offered = sum(
-        min(size, job.max_workers) * (end - at) for (at, size), end in zip(sizes, ends, strict=True)
-    )
+    offered = sum(min(size, job.max_workers) * seconds for seconds, size in trace.spans())
     return {
         "seconds": trace.seconds,
         "peak_nodes": trace.peak,

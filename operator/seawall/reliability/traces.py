@@ -40,6 +40,11 @@ class Trace:
         counts = itertools.accumulate(len(each.added) - len(each.removed) for each in self.changes)
         return zip((each.seconds for each in self.changes), counts, strict=True)
 
+    def spans(self) -> Iterator[tuple[float, int]]:
+        """How long each size lasts, and the size."""
+        for (start, size), (end, _) in itertools.pairwise((*self.sizes(), (self.seconds, 0))):
+            yield end - start, size
+
     @property
     def peak(self) -> int:
         return max(size for _, size in self.sizes())
