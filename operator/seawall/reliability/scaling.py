@@ -38,7 +38,8 @@ def resized(trace: Trace, nodes: int) -> Trace:
 
     theirs: list[int] = []
     ours: list[int] = []
-    numbers, swaps, changes = itertools.count(), 0, []
+    changes: list[Change] = []
+    numbers, swaps = itertools.count(), 0
     for change in trace.changes:
         places = [_take(theirs, node) for node in change.removed]
         theirs += change.added
