@@ -115,22 +115,23 @@ def race(
     logs = {each.name: directory / f"{each.name.lower()}-{title}.steps" for each in contenders}
     with contextlib.ExitStack() as stack, ThreadPoolExecutor() as threads:
 
-        def together(action: str, *arguments: object) -> None:
-            list(threads.map(lambda each: getattr(each, action)(*arguments), contenders))
+        def make(move: Move) -> None:
+            list(threads.map(lambda each: each.make(move), contenders))
 
         for each in contenders:
             stack.callback(each.stop)
             logs[each.name].touch()
         while schedule and not schedule[0].seconds:
-            together("make", schedule.pop(0))
+            make(schedule.pop(0))
         began = time.monotonic()
         list(threads.map(lambda each: each.start(logs[each.name], fewest, len(names)), contenders))
         while (now := time.monotonic() - began) < trace.seconds:
             if schedule and schedule[0].seconds <= now:
-                together("make", move := schedule.pop(0))
+                make(move := schedule.pop(0))
                 print(f"{title}: {now:4.0f} s of {trace.seconds:.0f}  {move.action} {move.node}", flush=True)
             else:
-                together("tend")
+                for each in contenders:
+                    each.tend()
                 due = schedule[0].seconds if schedule else trace.seconds
                 time.sleep(min(_TEND_SECONDS, due - now))
     return {name: _steps(log, began) for name, log in logs.items()}
