@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 
 .DEFAULT_GOAL := help
-.PHONY: chaos help setup demo bench images kind minikube test test-cluster test-gpu test-long lint generate
+.PHONY: chaos help setup demo bench bench-sync images kind minikube test test-cluster test-gpu test-long lint generate
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | awk -F':.*## ' '{printf "  %-14s %s\n", $$1, $$2}'
@@ -44,8 +44,11 @@ bench: setup ## Measure checkpoints and recovery against their peers, and update
 	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.recovery
 
-chaos: setup ## Put real workers through 500 seeded faults, and compare the model
-	$(BIN)/python -m tests.support.chaos --faults 500
+bench-sync: setup ## Compare the sync strategies across a slow link, and update docs/sync.md
+	$(BIN)/python -m benchmarks.sync
+
+chaos: setup ## Put real workers through 500 seeded faults, and compare the model (SYNC=diloco, ring, ...)
+	$(BIN)/python -m tests.support.chaos --faults 500 --sync $(or $(SYNC),allreduce)
 
 lint: setup ## Check style, types and import directions
 	$(BIN)/ruff check .

@@ -56,7 +56,11 @@ def draw(samples: Samples, caption: str, file: Path) -> bool:
     axes.set_xlabel(f"Seconds. Bars are medians, lines are ranges.\n{caption}", color=INK, size=9)
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle("From the fault to the next finished step", color=INK, weight="bold")
+    save(figure, file)
+    return True
+
+
+def save(figure: Figure, file: Path) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     with matplotlib.rc_context({"svg.hashsalt": "seawall"}):  # the same figures give the same file
         figure.savefig(file, metadata={"Date": None})
-    return True

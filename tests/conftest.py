@@ -1,1 +1,6 @@
-pytest_plugins = ["tests.support.sandbox", "tests.support.crew", "tests.frameworks.runs"]
+pytest_plugins = [
+    "tests.support.sandbox",
+    "tests.support.crew",
+    "tests.support.alone",
+    "tests.frameworks.runs",
+]

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -65,7 +66,19 @@ def parse_arguments():
     parser.add_argument("--evaluate-every", type=int, default=100)
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument(
+        "--sync", choices=["allreduce", "hierarchical", "diloco", "gossip"], default="allreduce"
+    )
+    parser.add_argument("--group-by", metavar="LABEL", help="a node label; by default each node is a group")
+    parser.add_argument("--round", type=int, default=50, help="DiLoCo's steps between two outer steps")
     return parser.parse_args()
+
+
+def choose_sync(args):
+    if args.sync == "diloco":
+        return seawall.DiLoCo(every=args.round, by=args.group_by)
+    others = {"allreduce": seawall.AllReduce, "hierarchical": seawall.Hierarchical, "gossip": seawall.Gossip}
+    return others[args.sync](by=args.group_by)
 
 
 def main():
@@ -91,7 +104,10 @@ def main():
             logits = forward(windows[:, :-1])
         return F.cross_entropy(logits.float().flatten(0, 1), windows[:, 1:].flatten())
 
-    for step in job.steps(train_set, batch_size=args.batch_size, max_steps=args.steps):
+    started = time.monotonic()
+    for step in job.steps(
+        train_set, batch_size=args.batch_size, max_steps=args.steps, sync=choose_sync(args)
+    ):
         loss = step.backward(loss_fn)
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -99,7 +115,8 @@ def main():
         if step.number % args.evaluate_every == 0:
             bits = job.evaluate(held_out, loss_fn, batch_size=args.batch_size) / math.log(2)  # on all ranks
             if job.is_leader:
-                print(f"step {step.number}  loss {loss:.3f}  held-out bits per byte {bits:.3f}")
+                progress = f"step {step.number}  loss {loss:.3f}  held-out bits per byte {bits:.3f}"
+                print(f"{progress}  after {time.monotonic() - started:.1f} s")
 
     if job.is_leader:
         save_file(model.state_dict(), job.output_dir / "model.safetensors")

@@ -17,12 +17,20 @@ if TYPE_CHECKING:
     from seawall.training.job import Step as Step
     from seawall.training.job import join as join
     from seawall.training.streams import Stream as Stream
+    from seawall.training.sync.allreduce import AllReduce as AllReduce
+    from seawall.training.sync.diloco import DiLoCo as DiLoCo
+    from seawall.training.sync.gossip import Gossip as Gossip
+    from seawall.training.sync.hierarchical import Hierarchical as Hierarchical
 
 _HOMES = {
+    "AllReduce": "sync.allreduce",
     "CheckpointCorrupt": "errors",
     "CheckpointMismatch": "errors",
     "CheckpointMissing": "errors",
+    "DiLoCo": "sync.diloco",
     "Directory": "directory",
+    "Gossip": "sync.gossip",
+    "Hierarchical": "sync.hierarchical",
     "Job": "job",
     "Misuse": "errors",
     "SeawallError": "errors",

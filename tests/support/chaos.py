@@ -2,6 +2,7 @@
 
 It kills, freezes, thaws, notices, crashes and adds workers at every point of the protocol, during
 recoveries too, restarts the coordinator, and then compares the model with the plain float64 loop's.
+An approximate `--sync` has no such answer, so its loss is compared.
 """
 
 import argparse
@@ -16,7 +17,7 @@ import psutil
 
 from seawall.coordinator.report import Standing
 from tests.support import model
-from tests.support.crew import Crew, fork_server, script
+from tests.support.crew import ZONE, Crew, fork_server, script
 
 IN_A_STEP = (
     "body",
@@ -52,7 +53,20 @@ FAULTS = {
     "coordinator": 0.5,
     "lose all": 0.3,
 }
-SCRIPT = script(pause=0.02, alone_bytes=1000)  # so that both kinds of bucket are in flight
+IN_AN_EXCHANGE = (
+    "weights sent",
+    "before the vote on an average of the replicas",
+    "after the vote on an average of the replicas",
+)
+SYNCS = {
+    "allreduce": ("AllReduce", {}),
+    "hierarchical": ("Hierarchical", {"by": ZONE}),
+    "diloco": ("DiLoCo", {"every": 4, "outer_momentum": 0.5, "by": ZONE}),
+    "ring": ("Gossip", {"topology": "ring"}),
+    "exponential": ("Gossip", {"topology": "exponential"}),
+    "complete": ("Gossip", {"topology": "complete", "by": ZONE}),
+}
+EXACT = ("allreduce", "hierarchical")
 RULES = {
     "min_workers": 1,
     "max_workers": 4,
@@ -60,14 +74,31 @@ RULES = {
     "worker_timeout_seconds": 2,
     "checksum_every_steps": 1,
     "checkpoint": {"interval_seconds": 0.5},
+    "zones": "ab",
 }
+
+
+def chaos_script(sync="allreduce"):
+    return script(pause=0.02, alone_bytes=1000, sync=SYNCS[sync])  # both kinds of bucket are in flight
+
+
+def judge(job, result, sync):
+    """Returns whether the model is right, and a sentence that says how right."""
+    reference = model.reference(result["steps"])
+    if sync in EXACT:
+        distance = model.distance(result["weights"], reference)
+        return distance < model.TOLERANCE, f"Largest difference from the plain loop: {distance:.2g}"
+    loss, plain = model.loss_at(result["weights"]), model.loss_at(reference)
+    ends = {each["sum"] for each in job.journal.entries("end")}
+    return loss < 1.1 * plain and len(ends) == 1, f"Loss: {loss:.3f}, and the plain loop's: {plain:.3f}"
 
 
 class Chaos:
     """One pod is spared from all faults but the loss of every pod, so that a leak in it has time to show."""
 
-    def __init__(self, job, seed):
+    def __init__(self, job, seed, sync="allreduce"):
         self.job, self.random = job, random.Random(seed)
+        self.in_a_step = IN_A_STEP + (() if sync in EXACT else IN_AN_EXCHANGE)
         self.faults = collections.Counter()
         self.usage = collections.defaultdict(list)  # pid -> (threads, descriptors, MB) after each fault
 
@@ -114,7 +145,7 @@ class Chaos:
         return False
 
     def die(self):
-        self._trap("die", "die", IN_A_STEP, pod=self._victim())
+        self._trap("die", "die", self.in_a_step, pod=self._victim())
 
     def die_in_a_tally(self):
         action = "die_after_first_child" if self.young else "interrupt_after_first_child"
@@ -145,7 +176,7 @@ class Chaos:
         )
 
     def notice(self):
-        self._trap("notice", "notice", IN_A_STEP, pod=self._victim())
+        self._trap("notice", "notice", self.in_a_step, pod=self._victim())
 
     def freeze_briefly(self):
         victim = self._victim()
@@ -156,7 +187,7 @@ class Chaos:
 
     def freeze(self):
         victim = self._victim()
-        if self._trap("freeze", "freeze", IN_A_STEP, pod=victim):
+        if self._trap("freeze", "freeze", self.in_a_step, pod=victim):
             self.job.until(lambda: victim not in self.job.active, "the frozen worker to be dropped")
             if self.random.random() < 0.5:
                 self._await_steps()
@@ -208,20 +239,23 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=500)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--sync", choices=SYNCS, default="allreduce")
     parser.add_argument("--gpu", action="store_true", help="train on the first GPU, over NCCL")
     arguments = parser.parse_args()
     directory = Path(tempfile.mkdtemp(prefix="seawall-chaos-"))
     print(f"Logs are in {directory}.", flush=True)
     with (
         fork_server(directory) as server,
-        Crew(directory, server, SCRIPT, pod={"gpus": int(arguments.gpu)}, **RULES) as job,
+        Crew(
+            directory, server, chaos_script(arguments.sync), pod={"gpus": int(arguments.gpu)}, **RULES
+        ) as job,
     ):
-        chaos = Chaos(job, arguments.seed)
+        chaos = Chaos(job, arguments.seed, arguments.sync)
         chaos.run(arguments.faults)
         result = job.finish()
-    distance = model.distance(result["weights"], model.reference(result["steps"]))
+    right, verdict = judge(job, result, arguments.sync)
     print(f"{chaos.faults.total()} faults in {result['steps']} steps: {dict(chaos.faults)}")
-    print(f"Largest difference from the plain loop: {distance:.2g}")
+    print(verdict)
     leaks = False
     for seen, early, late in chaos.growth():
         print(
@@ -230,7 +264,7 @@ def main():
         leaks |= any(
             after > before + slack for before, after, slack in zip(early, late, (3, 4, 10), strict=True)
         )
-    if leaks or not distance < model.TOLERANCE:
+    if leaks or not right:
         raise SystemExit("Failed.")
 
 

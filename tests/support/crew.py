@@ -42,6 +42,7 @@ ENV = {key: value for key, value in os.environ.items() if not key.startswith("AW
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
+ZONE = "topology.kubernetes.io/zone"
 _COUNTED = (Standing.STARTING, Standing.ACTIVE, Standing.SPARE)
 
 
@@ -61,10 +62,23 @@ def fork_server(directory, *preload):
 
 
 class Crew:
-    """Keeps `wanted` workers running, like the controller. Each pod is alone on a node of the same name."""
+    """Keeps `wanted` workers running, like the controller. Each pod is alone on a node of the same name.
+
+    The nodes take their labels from `zones` in turn.
+    """
 
     def __init__(
-        self, directory, fork_server, command, *, checkpoint=None, store=None, pod=None, env=None, **rules
+        self,
+        directory,
+        fork_server,
+        command,
+        *,
+        checkpoint=None,
+        store=None,
+        pod=None,
+        env=None,
+        zones="",
+        **rules,
     ):
         self.directory, self.command, self.env = directory, command, dict(env or {})
         self.env |= {
@@ -74,7 +88,7 @@ class Crew:
         self.rules = Rules(**{"max_workers": 4, **rules})
         self.wanted = self.rules.max_workers
         self.pods, self.facts, self.announcements, self.incidents = {}, {}, [], {}
-        self.report = None
+        self.report, self.zones = None, zones
         if isinstance(checkpoint, dict):
             checkpoint = CheckpointSettings(**{"uri": f"file://{directory}/store", **checkpoint})
             self.rules = dataclasses.replace(self.rules, interval_seconds=checkpoint.interval_seconds)
@@ -188,9 +202,13 @@ class Crew:
                 stderr=log,
             )
         (self.directory / f"{name}.agent").write_text(str(self.pods[name].pid))
-        self.facts[name] = PodFact(name, node=name, running=True)
+        labels = {ZONE: self.zone(name)} if self.zones else {}
+        self.facts[name] = PodFact(name, node=name, running=True, node_labels=labels)
 
     # Looking.
+
+    def zone(self, pod):
+        return self.zones[(int(pod[1:]) - 1) % len(self.zones)]
 
     def workers(self, *standings):
         views = self.report.workers.values() if self.report else ()
@@ -290,6 +308,14 @@ class Crew:
     def notice(self, *pods):
         for pod in pods:
             self.pods[pod].terminate()
+
+    def go_on_without_replacements(self):
+        """For a job whose `min_workers` made it start at full size."""
+
+        async def change():
+            self.rules, self.wanted = dataclasses.replace(self.rules, min_workers=1), 0
+
+        self._call(change())
 
     def resize(self, workers):
         """Like `kubectl scale`."""

@@ -50,6 +50,13 @@ def reference(steps):
     return model.state_dict()
 
 
+def loss_at(weights):
+    """Over the whole dataset."""
+    model = network()
+    model.load_state_dict(weights)
+    return loss_of(model, dataset()[:]).item()
+
+
 def distance(weights, others):
     assert weights.keys() == others.keys()
     return max(float((weights[key].cpu() - others[key].cpu()).abs().max()) for key in weights)

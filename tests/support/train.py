@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import seawall.training.buckets
+import seawall.training.sync.approximate
 from tests.support import model as problem
 from tests.support.traps import Traps
 
@@ -78,6 +79,9 @@ def loss_fn(batch):
 
 traps.reach("loaded")
 settings = {"shuffle": False, "batch_size": problem.BATCH, **options.get("loop", {})}
+if options.get("sync"):
+    seawall.training.sync.approximate.MEETING_SECONDS = options.get("meeting_seconds", 0.2)
+    settings["sync"] = getattr(seawall, options["sync"][0])(**options["sync"][1])
 for step in job.steps(Samples(), max_steps=options.get("steps"), **settings):
     traps.step = step.number
     traps.reach("body")
@@ -97,6 +101,11 @@ for step in job.steps(Samples(), max_steps=options.get("steps"), **settings):
     journal.write(
         "step", step=step.number, rank=job.rank, size=job.world_size, loss=loss, rate=rate, calls=len(calls)
     )
+    if options.get("note_weights"):
+        moments = [each["exp_avg"] for each in optimizer.state.values()]
+        total = sum(float(each.detach().sum()) for each in (*model.parameters(), *moments))
+        votes, sent = job._team.position.votes, job._link.pulse.cross_group_bytes
+        journal.write("weights", step=step.number, sum=total, votes=votes, sent=sent)
     if options.get("note_buffers"):
         journal.write("buffers", step=step.number, sum=float(sum(each.sum() for each in model.buffers())))
     traps.reach("stepped")
@@ -109,4 +118,4 @@ weights = {key: each.full_tensor() if wrapper == "fsdp" else each for key, each 
 if job.is_leader:
     for directory in (journal.directory, job.output_dir):
         torch.save({"weights": weights, "steps": job.state["steps"]}, directory / "result.pt")
-journal.write("end", rank=job.rank)
+journal.write("end", rank=job.rank, sum=sum(float(each.sum()) for each in weights.values()))

@@ -91,6 +91,9 @@ class Traps:
         link.wait(lambda: not link.situation.saves.uploading)
         time.sleep(link.situation.orders.tuning.interval_seconds)
 
+    def evaluate_alone(self, _):
+        self.job.evaluate(range(4), lambda batch: 0.0)
+
     def stop(self, _):
         self.job.stop()
 

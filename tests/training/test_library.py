@@ -11,25 +11,10 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import seawall
 from seawall.training import integrity
-from seawall.training import job as library
 from seawall.training.errors import HardwareFault
 from tests.support import model as problem
 
 DATA = problem.dataset()
-
-
-@pytest.fixture
-def new_job(monkeypatch, tmp_path):
-    def start(model=None):
-        monkeypatch.setattr(library, "_joined", [])
-        job, model = seawall.join(), model or problem.network()
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        job.track(model=model, optimizer=optimizer)
-        return job, model, optimizer
-
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    return start
 
 
 def gradients(model):

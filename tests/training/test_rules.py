@@ -81,10 +81,12 @@ def test_rule_4_a_new_process_holds_no_state_even_at_step_0(crew):
 
 def test_rule_5_a_rank_that_was_left_out_discards_its_state(crew):
     """The root passes a vote alone and freezes. The others redo that step, with other bits."""
+    crew.journal.arm("wait", "body", step=5, rank=0, flag="go")
     crew.journal.arm("freeze_before_first_child", "backward vote", step=5, rank=0)
-    job = crew(LOOP, **AT_ONCE | {"min_workers": 1, "worker_timeout_seconds": 2, "checksum_every_steps": 1})
-    job.trains(3, steps=1)
-    job.wanted = 0
+    job = crew(LOOP, **AT_ONCE | {"worker_timeout_seconds": 2, "checksum_every_steps": 1})
+    job.until(lambda: job.journal.entries("trap", at="body"), "the pause")
+    job.go_on_without_replacements()
+    job.journal.set("go")
     (frozen,) = job.until(lambda: job.workers(Standing.LOST), "the loss")
     job.trains(2)
     job.thaw(frozen)

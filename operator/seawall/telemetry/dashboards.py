@@ -103,6 +103,20 @@ def _job_training() -> list[Any]:
             {"times the median": _one("slowest_worker_ratio")},
             width=12,
         ),
+        lines(
+            "Traffic across groups",
+            "Between nodes, or between the groups of the job's sync strategy.",
+            "Bps",
+            {"sent": f"sum(rate(seawall_cross_group_bytes_total{{{_ONE}}}[$__rate_interval]))"},
+            width=12,
+        ),
+        lines(
+            "Distance from consensus",
+            "How far the workers' weights are from their average. 0 unless the job uses DiLoCo or Gossip.",
+            "percentunit",
+            {"distance": _one("consensus_distance_ratio")},
+            width=12,
+        ),
     ]
 
 

@@ -23,9 +23,9 @@ from seawall.training.feed import Feed
 from seawall.training.group import Group
 from seawall.training.order import Split
 from seawall.training.seeds import reseed
+from seawall.training.sync.strategy import Strategy
 from seawall.training.team import Team
 from seawall.training.tracked import Tracked
-from seawall.training.vitals import Vitals
 
 LossFunction = Callable[[Any], Any]
 
@@ -55,8 +55,9 @@ class Call:
 
 
 class Backward:
-    def __init__(self, team: Team, tracked: Tracked, feed: Feed, vitals: Vitals) -> None:
-        self._team, self._tracked, self._feed, self._vitals = team, tracked, feed, vitals
+    def __init__(self, team: Team, tracked: Tracked, feed: Feed, sync: Strategy) -> None:
+        self._team, self._tracked, self._feed, self._sync = team, tracked, feed, sync
+        self._vitals = team.vitals
         self._parameters = tracked.parameters()
         self._buffers = Buffers(tracked.modules())
         self._bucket_sets: dict[tuple[int, ...], Buckets] = {}
@@ -76,12 +77,13 @@ class Backward:
         scaler = misuse.enabled_scaler(scaler, self._tracked, self._team.device)
         call = Call(step, len(self.calls), fn, parameters, params is not None, scaler)
         self.calls.append(call)
+        self._sync.before_backward(parameters)
         buckets = self._buckets([each for each in parameters if id(each) not in self._averaged])
         what = f"call {call.index + 1} of step.backward(), for {len(parameters)} parameters"
         self._buffers.remember()
         suspicion: Ballot | None = None
         while True:
-            tally = self._team.agree(what, lambda group: self._attempt(group, call, buckets))
+            tally = self._team.agree(what, lambda group: self._attempt(group, call, buckets), in_circle=True)
             if self._must_retry(tally, call, buckets):
                 continue
             if not tally.any("not finite") or suspicion or scaler or self._diverged:
@@ -107,18 +109,18 @@ class Backward:
         call.attempts, call.losses = call.attempts + 1, []
         for parameter in call.parameters if self._averaged else ():
             parameter.grad = None
-        ballot, everyone, completed = Ballot(), group.everyone, False
-        buckets.begin(everyone.all_reduce if everyone else lambda _: None, group.check)
+        ballot, channel, completed = Ballot(), group.circle.channel, False
+        buckets.begin(channel.all_reduce if channel else lambda _: None, group.check)
         try:
             self._vitals.begin_passes()
             self._compute_share(group, call, buckets, ballot)
             self._vitals.end_passes()
             started = time.monotonic()
             buckets.flush()
-            works = [*buckets.works, *self._buffers.fetch_leaders(everyone)]
-            if everyone:
+            works = [*buckets.works, *self._buffers.fetch_leaders(channel)]
+            if channel:
                 with self._team.waiting():
-                    everyone.wait(works)
+                    channel.wait(works)
                 self._vitals.communication_seconds += time.monotonic() - started
             completed = True
         finally:
@@ -129,6 +131,10 @@ class Backward:
     def _compute_share(self, group: Group, call: Call, buckets: Buckets, ballot: Ballot) -> None:
         split, size = self._feed.split(group), self._feed.order.size(call.step)
         pieces = split.pieces(size, group.rank)
+        if not (pieces or group.circle.index or group.rank in group.cold):
+            # A circle that a short batch leaves nothing repeats the leader's: its optimizer must step too.
+            idle = not any(split.share(size, rank) for rank in group.circle.ranks)
+            pieces = split.pieces(size, 0) if idle else []
         count = split.most_pieces(size) if self._in_lockstep else len(pieces)
         filler = Split((1,), 2, split.group_size).pieces(size, 0)[0] if count > len(pieces) else range(0)
         scale = (group.size if self._averaged else 1) / size
@@ -199,7 +205,7 @@ class Backward:
     def _fill(self, ballot: Ballot, group: Group, call: Call, buckets: Buckets) -> None:
         """Has the step's one synchronisation with the device."""
         tensors = [each for pair in call.losses for each in pair if isinstance(each, Tensor)]
-        tensors += [] if call.scaler else buckets.sums(group.rank, group.size)
+        tensors += [] if call.scaler else buckets.sums(group.circle.index, len(group.circle.ranks))
         numbers = iter(integrity.to_numbers(tensors))
         self._vitals.after_synchronising()
         for pair in call.losses:
@@ -243,7 +249,7 @@ class Backward:
             )
 
     def _report(self, news: Finding | Remark) -> None:
-        if self._team.rank == 0:
+        if self._team.current.circle.index == 0:
             self._team.link.send(news)
 
     def _commit(self, call: Call, buckets: Buckets, tally: Ballot) -> float:

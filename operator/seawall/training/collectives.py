@@ -27,8 +27,15 @@ class Meeting:
     roster: int
     name: str
     rank: int
-    size: int
+    places: Sequence[str]  # by rank
     device: torch.device
+
+    @property
+    def size(self) -> int:
+        return len(self.places)
+
+    def is_far(self, rank: int) -> bool:
+        return self.places[rank % self.size] != self.places[self.rank]
 
 
 class Channel(Protocol):
@@ -112,22 +119,27 @@ class Collectives:
             raise Interrupted(f"the process group did not form: {outcome[0]}")
 
     def all_reduce(self, tensor: Tensor) -> dist.Work:
-        """Starts a sum in place."""
-        options = dist.AllreduceOptions()
-        options.timeout = self._timeout
-        return self._start(
-            "allreduce", torch.view_as_real(tensor) if tensor.is_complex() else tensor, options
-        )
+        """Starts a sum in place. On a ring, each rank sends its successor nearly twice the tensor."""
+        meeting = self.meeting
+        if meeting.is_far(meeting.rank + 1):
+            meeting.link.pulse.cross_group_bytes += 2 * tensor.nbytes * (meeting.size - 1) // meeting.size
+        return self._start("allreduce", tensor, dist.AllreduceOptions())
+
+    def reduce(self, tensor: Tensor) -> dist.Work:
+        """Starts a sum into the first rank's tensor, within one place. It spoils the others' tensors."""
+        return self._start("reduce", tensor, dist.ReduceOptions())
 
     def broadcast(self, tensor: Tensor) -> dist.Work:
-        options = dist.BroadcastOptions()
-        options.timeout, options.rootRank = self._timeout, 0
-        return self._start("broadcast", tensor, options)
+        if self.meeting.is_far(0):
+            self.meeting.link.pulse.cross_group_bytes += tensor.nbytes
+        return self._start("broadcast", tensor, dist.BroadcastOptions())
 
-    def _start(self, operation: str, tensor: Tensor, options: object) -> dist.Work:
+    def _start(self, operation: str, tensor: Tensor, options: Any) -> dist.Work:
         self._check()
+        options.timeout = self._timeout
+        tensors = [torch.view_as_real(tensor) if tensor.is_complex() else tensor]
         try:
-            return getattr(self._backend, operation)([tensor], options)  # type: ignore[no-any-return]
+            return getattr(self._backend, operation)(tensors, options)  # type: ignore[no-any-return]
         except RuntimeError as error:
             raise Interrupted(f"a collective could not start: {error}") from None
 

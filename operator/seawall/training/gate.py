@@ -4,6 +4,7 @@ Every branch here depends only on a tally and on replicated state, so all ranks 
 rank that gets the tally relayed in a later roster.
 """
 
+import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -17,8 +18,8 @@ from seawall.training.feed import Feed
 from seawall.training.group import Group
 from seawall.training.replica import Replica
 from seawall.training.saver import Save, Saver
+from seawall.training.sync.strategy import Strategy
 from seawall.training.team import BETWEEN_STEPS, Team
-from seawall.training.vitals import Vitals
 
 # How long a rank on notice trains on while no roster comes to relieve it, as when the operator is down.
 UNRELIEVED_SECONDS = 5.0
@@ -27,10 +28,10 @@ MIRROR_SECONDS = 120.0
 
 class Gate:
     def __init__(
-        self, team: Team, replica: Replica, vitals: Vitals, feed: Feed | None, backward: Backward | None
+        self, team: Team, replica: Replica, sync: Strategy, feed: Feed | None, backward: Backward | None
     ) -> None:
-        self._team, self._link, self._replica, self._vitals = team, team.link, replica, vitals
-        self._feed, self._backward = feed, backward
+        self._team, self._link, self._replica, self._vitals = team, team.link, replica, team.vitals
+        self._sync, self._feed, self._backward = sync, feed, backward
         self._saver = Saver(team, replica)
         self._work = [0.0, 0]  # seconds and samples since the last comparison of speeds
         self._fresh = False  # a step has finished that no vote has followed yet
@@ -38,8 +39,10 @@ class Gate:
         self.end_wanted = False  # by a script that keeps its own loop
 
     def step_done(self) -> None:
-        replica, group = self._replica, self._team.current
+        replica = self._replica
         replica.step += 1
+        self._sync.after_step(replica.step)
+        group = self._team.current
         self._vitals.end_step(replica.step, group.number)
         self._link.stand(stepped=group.number)
         self._work[0] += self._vitals.pass_seconds
@@ -48,13 +51,24 @@ class Gate:
 
     def open(self) -> bool:
         """Returns when the next step may start, or False when the ranks are released from the loop."""
+        if (self._at_end or self._sync.meets_after(self._replica.step)) and not self._meet():
+            return False
+        self._vitals.begin_step(self._team.current.number)
+        return True
+
+    @property
+    def _at_end(self) -> bool:
+        total = self._feed.total_steps if self._feed else None
+        return total is not None and self._replica.step >= total
+
+    def _meet(self) -> bool:
         team, replica = self._team, self._replica
         while True:
             tally = team.agree(BETWEEN_STEPS, self._ballot)
             self._fresh = False
+            self._sync.follow(tally)
             replica.stopped |= tally.any("stop")
-            total = self._feed.total_steps if self._feed else None
-            finished = replica.stopped or tally.any("end") or (total is not None and replica.step >= total)
+            finished = replica.stopped or tally.any("end") or self._at_end
             changing = tally.highest("roster") > tally.roster
             deserted = tally.total("noticed") == tally.highest("size") and self._saver.has_store
             halting = not finished and (deserted or tally.any("departing") or tally.any("paused"))
@@ -62,9 +76,11 @@ class Gate:
             self._follow_tuning(tally)
             if changing:
                 team.wait(lambda: self._link.roster.number >= tally.highest("roster"))  # noqa: B023
-            self._check_and_save(
-                tally, self._saver.decide(tally, halting=halting, finished=finished, restarting=restarting)
-            )
+            save = self._saver.decide(tally, halting=halting, finished=finished, restarting=restarting)
+            with contextlib.ExitStack() as stack:
+                if save or finished:
+                    stack.enter_context(self._sync.averaged("an average of the replicas", for_good=finished))
+                self._check_and_save(tally, save)
             if restarting:
                 self._restart()
             if finished and (team.mode is Mode.RESTART or not changing):
@@ -75,7 +91,6 @@ class Gate:
                     tally, saved=halting and self._saver.has_store and (deserted or not changing)
                 )
             else:
-                self._vitals.begin_step(team.current.number)
                 return True
             if team.group is None or team.group.number == tally.roster:
                 team.regroup(between_steps=True)
@@ -95,14 +110,15 @@ class Gate:
             ballot.flag("departing", unrelieved or self._team.patience_seconds() <= 0)
         if tuning.micro_batch_size:
             ballot.bid("micro-batch", -tuning.micro_batch_size)
-        if self._fresh:
-            ballot.flag("rehearsing", group.rank in group.cold)
+        ballot.flag("rehearsing", self._fresh and group.rank in group.cold)
+        if self._fresh and self._sync.exact:
             ballot.flag("compare", tuning.checksum_every_steps and step % tuning.checksum_every_steps == 0)
             ballot.flag("audit", tuning.audit_every_steps and step % tuning.audit_every_steps == 0)
             if step % stragglers.SAMPLE_EVERY_STEPS == 0 and self._feed and self._team.mode is Mode.IN_PLACE:
                 ballot.tell("work", group.rank, self._work)
                 self._work = [0.0, 0]
         self._saver.fill(ballot, group)
+        self._sync.fill(ballot, step)
         return ballot
 
     def _follow_tuning(self, tally: Ballot) -> None:
@@ -134,7 +150,7 @@ class Gate:
 
         def attempt(group: Group) -> Ballot:
             ballot, situation = Ballot(), self._link.situation
-            if group.size > 1 and situation.orders.tuning.checksum_every_steps:
+            if group.size > 1 and self._sync.exact and situation.orders.tuning.checksum_every_steps:
                 ballot.tell("checksum", group.rank, integrity.checksum(replica.tracked))
             if save and (replica.sharded or group.rank == 0):
                 ballot.flag("not finite", not integrity.is_finite(replica.tracked))
@@ -154,7 +170,7 @@ class Gate:
             self._saver.refuse()
         elif save:
             with self._vitals.busy(math.inf):
-                self._saver.save(save, check, team.position)
+                self._saver.save(save, check, team.position.votes)
             self._vitals.stalled(time.monotonic() - started)
 
     def _restart(self) -> None:

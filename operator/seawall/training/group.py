@@ -10,10 +10,10 @@ import torch
 from seawall.protocol.control import Roster
 from seawall.protocol.snapshots import Peer
 from seawall.training.ballots import Ballot
-from seawall.training.collectives import Collectives, Meeting
+from seawall.training.collectives import Channel, Collectives, Meeting
 from seawall.training.errors import Interrupted
 from seawall.training.link import Link
-from seawall.training.votes import VoteTree
+from seawall.training.votes import APART, VoteTree
 
 ABORT_SECONDS = 20
 
@@ -23,6 +23,16 @@ class Colleague:
     pod: str
     node: str
     vault: Peer
+    place: str = ""  # names its group: its node, or the value of a label of that node
+
+
+@dataclass
+class Circle:
+    """The ranks that compute one gradient with this one: all of them, under an exact sync strategy."""
+
+    ranks: Sequence[int]
+    index: int
+    channel: Channel | None = None  # None in a circle of one
 
 
 class Group:
@@ -34,12 +44,15 @@ class Group:
         self.roster, self.number, self.rank, self.size = roster, roster.number, rank, roster.world_size
         self.device = device
         self.colleagues: list[Colleague] = []  # by rank
+        self.places: dict[str, list[int]] = {}  # the ranks of each place, in the order of its first
+        self.circle = Circle(range(self.size), rank)
+        self.furthest_step = 0  # that any member had finished when the roster formed
         self.cold: frozenset[int] = frozenset()  # ranks that take no samples, since they have yet to compile
-        self.topic = ""  # of the vote that this rank is working towards
         self.interrupted = False
-        self.everyone: Collectives | None = None  # None in a group of one
+        self.everyone: Channel | None = None  # None in a group of one
         self._link, self._backend = link, backend
-        self._votes = VoteTree(roster.number, rank, roster.world_size)
+        self._votes = self._circle_votes = VoteTree(roster.number, rank, roster.world_size)
+        self._aims: dict[VoteTree, str] = {}  # the topics of the votes that this rank is working towards
         self._collectives: list[Collectives] = []
         self._spent: list[Collectives] = []
         self._lock = threading.Lock()
@@ -47,14 +60,39 @@ class Group:
     def connect(self) -> None:
         self._votes.connect(self._link, lambda: self.interrupted)
 
-    def vote(self, topic: str, ballot: Ballot) -> Ballot:
+    def introduce(self, colleagues: list[Colleague]) -> None:
+        self.colleagues, self.places = colleagues, {}
+        for rank, colleague in enumerate(colleagues):
+            self.places.setdefault(colleague.place, []).append(rank)
+
+    def near(self, rank: int) -> list[int]:
+        """The ranks at the same place."""
+        return self.places[self.colleagues[rank].place]
+
+    def draw_circle(self, ranks: Sequence[int]) -> None:
+        """Lets `ranks`, this one among them, vote without the others."""
+        self.circle = Circle(ranks, ranks.index(self.rank))
+        votes = VoteTree(self.number, self.circle.index, len(ranks), f"circle {ranks[0]}")
+        with self._lock:
+            self.check()
+            self._circle_votes = votes
+        votes.connect(self._link, lambda: self.interrupted)
+
+    def aim(self, topic: str, steps_done: int, *, in_circle: bool = False) -> None:
+        """Says what this rank does until its next vote, so that a long wait can show who is elsewhere."""
+        self._votes.steps_done = steps_done
+        self._aims = {self._votes: APART, self._circle_votes: topic} if in_circle else {self._votes: topic}
+
+    def vote(self, topic: str, ballot: Ballot, *, in_circle: bool = False) -> Ballot:
         self.check()
         pulse = self._link.pulse
         waited, pulse.waiting = pulse.waiting, True
         try:
-            tally = self._votes.vote(topic, ballot)
+            tally = (self._circle_votes if in_circle else self._votes).vote(topic, ballot)
         finally:
             pulse.waiting = waited
+        if in_circle:
+            return tally
         pulse.voted_at = time.monotonic()
         while self._spent:
             with self._lock:
@@ -62,9 +100,12 @@ class Group:
             self._spent.pop().close()
         return tally
 
-    def form(self, name: str, ranks: Sequence[int]) -> Collectives:
-        """A process group of `ranks`, this one among them, all of whom call this with the same `name`."""
-        meeting = Meeting(self._link, self.number, name, ranks.index(self.rank), len(ranks), self.device)
+    def form(self, name: str, ranks: Sequence[int]) -> Collectives | None:
+        """A process group of `ranks`, all of whom call this with the same `name`. None for this one alone."""
+        if len(ranks) == 1:
+            return None
+        places = [self.colleagues[rank].place for rank in ranks]
+        meeting = Meeting(self._link, self.number, name, ranks.index(self.rank), places, self.device)
         collectives = self._backend(meeting, self._watch)
         with self._lock:
             self.check()
@@ -77,8 +118,8 @@ class Group:
         self._spent.append(collectives)
 
     def _watch(self) -> None:
-        if self.topic:
-            self._votes.watch(self.topic)
+        for votes, topic in self._aims.items():
+            votes.watch(topic)
 
     def check(self) -> None:
         if self.interrupted:
@@ -88,6 +129,7 @@ class Group:
         with self._lock:
             self.interrupted = True
             self._votes.interrupt()
+            self._circle_votes.interrupt()
             for collectives in self._collectives:
                 collectives.interrupt()
         self._link.wake()
@@ -97,7 +139,9 @@ class Group:
         self.interrupt()
         with self._lock:
             self._votes.close()
-            closed, self._collectives, self.everyone = self._collectives, [], None
+            self._circle_votes.close()
+            closed, self._collectives = self._collectives, []
+            self.everyone = self.circle.channel = None
         for collectives in closed:
             collectives.close()
         return all(collectives.released(ABORT_SECONDS) for collectives in closed)

@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from seawall.protocol import local
 from seawall.protocol.control import Stage
 from seawall.protocol.terms import Mode
-from seawall.training import codec, collectives, evaluate, integrity, misuse, startup, streams
+from seawall.training import codec, collectives, evaluate, integrity, misuse, places, startup, streams
 from seawall.training.backward import Backward, LossFunction
 from seawall.training.ballots import Ballot
 from seawall.training.errors import Interrupted, Misuse
@@ -31,9 +31,10 @@ from seawall.training.replica import Replica
 from seawall.training.seeds import reseed
 from seawall.training.shares import ShareLoader
 from seawall.training.standalone import StandaloneLink
+from seawall.training.sync.allreduce import AllReduce
+from seawall.training.sync.strategy import Strategy
 from seawall.training.team import Team
 from seawall.training.tracked import Tracked
-from seawall.training.vitals import Vitals
 
 _joined: list["Job"] = []
 
@@ -89,8 +90,9 @@ class Job:
         self.device, backend = startup.choose_device(link)
         integrity.self_test(self.device)
         self._link, self._tracked = link, Tracked()
-        self._team = Team(link, mode, backend, self.device)
-        self._vitals = Vitals(link.pulse, self.device)
+        self._sync: Strategy = AllReduce()
+        self._team = Team(link, mode, backend, self.device, self._sync)
+        self._vitals = self._team.vitals
         self._gate: Gate | None = None
         self._replica: Replica | None = None
         self._order: Order | None = None  # of job.loader()
@@ -169,11 +171,12 @@ class Job:
         drop_last: bool = False,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         num_workers: int = 0,
-        sync: None = None,
+        sync: Strategy | None = None,
     ) -> Iterator[Step]:
         """Restores the tracked state, and yields the steps that are left. `batch_size` is the global batch.
 
-        The loop ends after `epochs` or `max_steps`, whichever comes first, or at `job.stop()`.
+        The loop ends after `epochs` or `max_steps`, whichever comes first, or at `job.stop()`. `sync` says
+        how the workers agree: `seawall.AllReduce()` by default, or `Hierarchical`, `DiLoCo` or `Gossip`.
         """
         misuse.check_count("batch_size", batch_size, optional=False)
         for name, value in (("micro_batch_size", micro_batch_size), ("group_size", group_size)):
@@ -185,8 +188,7 @@ class Job:
             ("seed", seed),
         ):
             misuse.check_count(name, value, least=0)
-        if sync is not None:
-            raise Misuse(f"sync is {sync!r}. Leave it out: gradients are all-reduced at every step.")
+        self._check_sync(sync)
         dataset, order = streams.arrange(
             dataset,
             "job.steps",
@@ -210,11 +212,24 @@ class Job:
         loader = Loader(Pieces(dataset, order, collate_fn), self.device, num_workers)
         feed = Feed(order, loader, self._vitals, total_steps=min(limits, default=None))
         feed.micro_batch_size, feed.group_size = micro_batch_size, group_size
-        backward = Backward(self._team, self._tracked, feed, self._vitals)
-        self._loops.add(loop := self._iterate(self._prepare(feed, backward), feed, backward))
+        sync = sync or self._sync
+        backward = Backward(self._team, self._tracked, feed, sync)
+        self._loops.add(loop := self._iterate(self._prepare(sync, feed, backward), feed, backward))
         return loop
 
-    def _prepare(self, feed: Feed | None, backward: Backward | None) -> Gate:
+    def _check_sync(self, sync: object) -> None:
+        if not isinstance(sync, Strategy | None):
+            raise Misuse(
+                f"sync is {sync!r}. Pass seawall.AllReduce(), seawall.Hierarchical(), "
+                "seawall.DiLoCo(every=...) or seawall.Gossip(), or leave it out."
+            )
+        if self._team.mode is Mode.RESTART and not isinstance(sync, AllReduce | None):
+            raise Misuse(
+                f"{type(sync).__name__} needs seawall.join(in_place=True), since FSDP2 and "
+                "DistributedDataParallel average gradients by themselves. Track the plain model."
+            )
+
+    def _prepare(self, sync: Strategy, feed: Feed | None, backward: Backward | None) -> Gate:
         if self._gate:
             raise Misuse(
                 "A job has one loop: job.steps() or job.restore() was called before. Pass epochs= to "
@@ -225,13 +240,17 @@ class Job:
         codec.encode(self._tracked.state_dict())  # refuses now what could not be saved later
         self._team.state = self._replica = Replica(self._link, self._tracked, self._vitals, feed)
         self._replica.may_rehearse = self._team.mode is Mode.IN_PLACE and self._link.supervised
-        self._gate = Gate(self._team, self._replica, self._vitals, feed, backward)
+        self._team.wiring = self._sync = sync
+        self._replica.alike = sync.exact
+        sync.attach(self._team, self._tracked)
+        self._gate = Gate(self._team, self._replica, sync, feed, backward)
         self._gate.stop_wanted = self._stop_wanted
         return self._gate
 
     def _enter(self, total_steps: int | None) -> None:
         """Asks for a seat, and returns with the job's state."""
         team = self._team
+        team.place = places.find(team, self._sync.by)
         self._link.stand(stage=Stage.READY, total_steps=total_steps)
         if team.mode is Mode.IN_PLACE:
             team.regroup(between_steps=True)
@@ -298,7 +317,8 @@ class Job:
                 return evaluate.means(
                     evaluation.share(0, 1, in_lockstep=False, each_batch=self._vitals.worked)
                 )
-            tally = self._team.agree(evaluation.what, attempt)
+            with self._sync.averaged(evaluation.what):
+                tally = self._team.agree(evaluation.what, attempt)
         assert self._replica is not None
         reseed("evaluated", self._replica.step, device=self.device)
         return evaluate.means(tally)
@@ -380,7 +400,7 @@ class Job:
         """For a script that keeps its own loop: restores the tracked state, and returns the steps done."""
         if self._team.mode is Mode.IN_PLACE:
             raise Misuse("job.restore() needs seawall.join(in_place=False). Otherwise use job.steps().")
-        gate = self._prepare(None, None)
+        gate = self._prepare(self._sync, None, None)
         assert self._replica is not None
         if self._order:
             self._replica.follow(self._order)

@@ -57,6 +57,7 @@ class Replica:
         self.stored: tuple[int, bool] | None = None  # the step, and `stopped`, that it loaded from the store
         self.may_rehearse = False  # as a joiner, it can leave again to compile
         self.rehearsed = False
+        self.alike = True  # all holders have the same state
 
     @property
     def position(self) -> DataPosition:
@@ -134,41 +135,40 @@ class Replica:
             )
 
     def share(self, group: Group, holders: list[int]) -> None:
-        donor, joiners = holders[0], sorted(set(range(group.size)) - set(holders))
         ballot, tensors = Ballot(), list[Tensor]()
-        if (
-            group.rank in holders
-            and len(holders) > 1
-            and self._link.situation.orders.tuning.checksum_every_steps
-        ):
+        handovers = _handovers(group, holders)
+        party = next((ranks for ranks in handovers if group.rank in ranks), None)  # a donor and its joiners
+        compares = self.alike and len(holders) > 1 and self._link.situation.orders.tuning.checksum_every_steps
+        if compares and group.rank in holders:
             ballot.tell("checksum", group.rank, integrity.checksum(self.tracked))
-        if group.rank == donor:
+        if party and group.rank == party[0]:
             tree, tensors = codec.encode(self.tracked.state_dict())
             micro_batch_size = self._feed.micro_batch_size if self._feed else None
             specs = transfer.describe(tensors, group.device)
-            ballot.tell("offer", donor, [tree, specs, wire.to_json(self.position), micro_batch_size])
+            ballot.tell("offer", group.rank, [tree, specs, wire.to_json(self.position), micro_batch_size])
             ballot.flag("compiled", has_compiled())
-        elif group.rank in joiners and self.may_rehearse and not self.rehearsed and not has_compiled():
+        elif party and self.may_rehearse and not self.rehearsed and not has_compiled():
             ballot.tell("cold", group.rank, True)
         tally = group.vote("0 the handover of state", ballot)
         if (checksums := tally.told("checksum")) and not integrity.convict(checksums, group.rank, self.step):
             raise Interrupted("a holder's state is corrupt")
         group.cold = frozenset(tally.told("cold") if tally.any("compiled") else ())
-        if group.rank != donor and group.rank not in joiners:
+        if party is None:
             return
 
         # Other holders have no need of a copy, and no memory for one.
-        channel = group.everyone if holders == [0] else group.form("handover", [donor, *joiners])
+        own = None if holders == [0] else group.form(f"handover {party[0]}", party)
+        channel = own or group.everyone
         assert channel is not None
-        if group.rank == donor:
+        if group.rank == party[0]:
             transfer.send(channel, tensors)
         else:
-            self._link.send(Acquaintance(group.colleagues[donor].vault))
-            tree, specs, position, micro_batch_size = tally.told("offer")[donor]
+            self._link.send(Acquaintance(group.colleagues[party[0]].vault))
+            tree, specs, position, micro_batch_size = tally.told("offer")[party[0]]
             self._take(wire.from_plain(DataPosition, json.loads(position)), micro_batch_size)
             self.tracked.load_state_dict(codec.decode(tree, transfer.receive(channel, specs)), adopt=True)
-        if channel is not group.everyone:
-            group.retire(channel)
+        if own:
+            group.retire(own)
 
     def _take(self, position: DataPosition, micro_batch_size: int | None) -> None:
         self._inherited = position
@@ -180,3 +180,14 @@ class Replica:
         self.step, self.stopped = position.step, position.stopped
         if self._feed:
             self._feed.micro_batch_size = micro_batch_size
+
+
+def _handovers(group: Group, holders: list[int]) -> list[list[int]]:
+    """Each donor with its joiners. A donor at their place is nearest, and has the state of their circle."""
+    parties: dict[int, list[int]] = {}
+    holding = set(holders)
+    for ranks in group.places.values():
+        donor = next((rank for rank in ranks if rank in holding), holders[0])
+        if joiners := [rank for rank in ranks if rank not in holding]:
+            parties.setdefault(donor, [donor]).extend(joiners)
+    return list(parties.values())

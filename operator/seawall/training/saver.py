@@ -117,7 +117,10 @@ class Saver:
         group, replica, now = self._team.current, self._replica, time.monotonic()
         leaving = set(check.told("leaving"))
         staying = [rank for rank in range(group.size) if rank not in leaving]
-        writers = list(range(group.size)) if replica.sharded else _spread(staying or range(group.size))
+        # Only the ranks of one circle hold the same optimizer state.
+        circle = self._team.wiring.circle(group, staying[0] if staying else 0)
+        able = [rank for rank in circle if rank not in leaving] or circle
+        writers = list(range(group.size)) if replica.sharded else _spread(able)
         if directories := replica.tracked.directories():
             writers = [0]  # only the leader has the files
             # Before this process's first step they are the restored ones, perhaps not even loaded yet.

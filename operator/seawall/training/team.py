@@ -1,14 +1,9 @@
-"""The step protocol: every shared action ends in a vote, and a regroup settles who has passed which.
-
-A rank's *position* is the number of votes that it has passed. Since a vote passes only when all have
-entered it, members differ by one at most, and one that is behind has all it needs but the tally.
-"""
+"""The step protocol: every shared action ends in a vote, and a regroup settles who has passed which."""
 
 import contextlib
-import json
 import time
-from collections.abc import Callable, Iterator
-from typing import NoReturn, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn, Protocol
 
 import torch
 
@@ -22,12 +17,17 @@ from seawall.training.collectives import Collectives
 from seawall.training.errors import Interrupted
 from seawall.training.group import Colleague, Group
 from seawall.training.link import Link
+from seawall.training.positions import Position
+from seawall.training.vitals import Vitals
+from seawall.training.votes import APART
 
 BETWEEN_STEPS = "the end of a step"
 
 
 class State(Protocol):
     """How the job's state comes to a member. All members call these together."""
+
+    step: int
 
     def seed(self, group: Group) -> bool:
         """Nobody holds the state. Returns whether this rank now does."""
@@ -36,9 +36,24 @@ class State(Protocol):
         """Brings it to the other ranks."""
 
 
+class Wiring(Protocol):
+    """What a regroup needs of a sync strategy."""
+
+    @property
+    def exact(self) -> bool: ...
+
+    def circle(self, group: Group, rank: int) -> Sequence[int]: ...
+
+    def connect(self, group: Group) -> None: ...
+
+
 class Team:
-    def __init__(self, link: Link, mode: Mode, backend: type[Collectives], device: torch.device) -> None:
+    def __init__(
+        self, link: Link, mode: Mode, backend: type[Collectives], device: torch.device, wiring: Wiring
+    ) -> None:
         self.link, self.mode, self.device, self._backend = link, mode, device, backend
+        self.wiring, self.place = wiring, link.introduction.node
+        self.vitals = Vitals(link.pulse, device)
         self.state: State | None = None
         self.group: Group | None = None
         self.rank, self.size = _provisional_place(link)
@@ -46,9 +61,8 @@ class Team:
         self._tried = 0  # the latest roster that this rank has tried to form
         self._settled = 0
         self._valid_in: set[int] = set()  # rosters since then in which its state was found to be the job's
-        self.position = 0
-        self._entered = False  # it has voted at its position, and has not seen the tally
-        self._last = Ballot()
+        self.position = Position()
+        self._circle_position = Position()  # in the votes that its circle holds alone
         self._relayed: Ballot | None = None
         link.listeners.append(self._on_situation)
 
@@ -66,25 +80,29 @@ class Team:
         assert self.group is not None
         return self.group
 
-    def agree(self, what: str, attempt: Callable[[Group], Ballot]) -> Ballot:
+    def agree(self, what: str, attempt: Callable[[Group], Ballot], *, in_circle: bool = False) -> Ballot:
         """Runs `attempt`, in as many groups as it takes, until the vote after it has passed.
 
         `what` names the action in errors and must be the same on all ranks. When this returns, the last
         call of `attempt` on this rank is the one that the tally counts.
         """
+        assert self.state is not None
+        in_circle = in_circle and not self.wiring.exact
+        position = self._circle_position if in_circle else self.position
         while True:
             group = self.current
             try:
                 group.check()
-                group.topic, self._entered = f"{self.position} {what}", False
+                topic, position.entered = f"{position.votes} {what}", False
+                group.aim(topic, self.state.step, in_circle=in_circle)
                 ballot = attempt(group)
                 failpoints.reach(f"before the vote on {what}")
-                self._entered = True
-                tally = group.vote(group.topic, ballot)
+                position.entered = True
+                tally = group.vote(topic, ballot, in_circle=in_circle)
             except Interrupted as error:
                 self.give_up(group, error)
             else:
-                self._pass(tally)
+                position.advance(tally)
                 failpoints.reach(f"after the vote on {what}")
                 return tally
             self.regroup(between_steps=what == BETWEEN_STEPS)
@@ -93,8 +111,19 @@ class Team:
                 failpoints.reach("relayed")
                 return tally
 
-    def _pass(self, tally: Ballot) -> None:
-        self.position, self._entered, self._last = self.position + 1, False, tally
+    def try_once(self, action: Callable[[Group], None]) -> None:
+        """For an action that no vote follows, and that may therefore succeed on some ranks only."""
+        assert self.state is not None
+        group = self.current
+        try:
+            group.check()
+            group.aim(APART, self.state.step)
+            action(group)
+        except Interrupted as error:
+            self.give_up(group, error)
+        else:
+            return
+        self.regroup(between_steps=False)  # not in the handler, whose traceback keeps the action's tensors
 
     def give_up(self, group: Group, error: Interrupted) -> None:
         """Asks for a new roster, since the collective may have failed though nobody died."""
@@ -140,7 +169,7 @@ class Team:
         return stay_seconds - (time.monotonic() - (link.noticed_at or time.monotonic()))
 
     def discard(self, *, stage: Stage = Stage.READY) -> None:
-        self.holds, self._entered, self._relayed = False, False, None
+        self.holds, self._relayed = False, None
         self.link.stand(holds=False, leader=False, stage=stage)
 
     def regroup(self, *, between_steps: bool) -> None:
@@ -183,12 +212,12 @@ class Team:
         assert self.state is not None
         failpoints.reach("connected")
         roll = group.vote("0 the roll call", self._roll_ballot(group))
-        group.colleagues = [
-            Colleague(pod, node, Peer(*vault)) for pod, node, vault in roll.told("who").values()
-        ]
+        who = roll.told("who").values()
+        group.introduce([Colleague(pod, node, Peer(*vault), place) for pod, node, vault, place in who])
         latest = roll.highest("settled")
         if latest is None:
-            self.holds, self.position, self._settled = self.state.seed(group), 0, group.number
+            self.holds, self._settled = self.state.seed(group), group.number
+            self.position.adopt(Position().claim())
         elif self.holds and latest not in self._valid_in:
             self._lose_state(between_steps=between_steps)
         if self.holds:
@@ -196,51 +225,62 @@ class Team:
             self.link.stand(holds=True)
 
         failpoints.reach("before comparing positions")
-        positions = group.vote("0 the comparison of positions", self._position_ballot(group, between_steps))
-        holders = list(positions.told("holder"))
-        position, tally = positions.highest("position")
-        level = all(each == position for each in positions.told("holder").values())
-        if len(holders) < group.size and (positions.any("in a step") or not level):
-            # State moves only between steps. The holders finish theirs in a roster of their own.
-            self.link.stand(crowded=group.number)
-            self.wait(lambda: group.interrupted)
-            group.check()
+        circle = self.wiring.circle(group, group.rank)
+        holders, claims = self._compare_positions(group, circle, between_steps)
         if self.holds:
-            self._catch_up(position, tally)
+            self._catch_up(claims)
             self._settled, self._valid_in = group.number, {group.number}
 
         failpoints.reach("before forming the process group")
-        group.everyone = group.form("all", range(group.size)) if group.size > 1 else None
+        if not self.wiring.exact:
+            group.draw_circle(circle)
+        self.wiring.connect(group)
         if len(holders) < group.size:
             self.state.share(group, holders)
-            self.holds, self.position, self._entered = True, position, False
-            self._settled, self._valid_in = group.number, {group.number}
+            for position, claim in claims.items():
+                position.adopt(claim)
+            self.holds, self._settled, self._valid_in = True, group.number, {group.number}
         self.rank, self.size = group.rank, group.size
         self.link.pulse.roster, self.link.pulse.worked_at = group.number, time.monotonic()
         self.link.stand(holds=True, settled=group.number, leader=group.rank == 0)
 
     def _roll_ballot(self, group: Group) -> Ballot:
         ballot, me = Ballot(), self.link.introduction
-        ballot.tell("who", group.rank, [me.pod, me.node, [me.peer.host, me.peer.port, me.peer.token]])
+        vault = [me.peer.host, me.peer.port, me.peer.token]
+        ballot.tell("who", group.rank, [me.pod, me.node, vault, self.place])
         if self.holds:
             ballot.bid("settled", self._settled)
         return ballot
 
-    def _position_ballot(self, group: Group, between_steps: bool) -> Ballot:
-        ballot = Ballot()
+    def _compare_positions(
+        self, group: Group, circle: Sequence[int], between_steps: bool
+    ) -> tuple[list[int], dict[Position, list[Any]]]:
+        """Returns the ranks that hold the state, and how far the furthest of them is."""
+        assert self.state is not None
+        ballot, positions = Ballot(), {"position": self.position}
+        if len(circle) > 1 and not self.wiring.exact:
+            positions[f"position in circle {circle[0]}"] = self._circle_position
         if self.holds:
-            ballot.tell("holder", group.rank, self.position)
-            ballot.bid("position", [self.position, self._last.dumps()])
+            ballot.tell("holder", group.rank, self.position.votes)
             ballot.flag("in a step", not between_steps)
-        return ballot
+            ballot.bid("step", self.state.step)
+            for name, position in positions.items():
+                ballot.bid(name, position.claim())
+        tally = group.vote("0 the comparison of positions", ballot)
+        holders, group.furthest_step = tally.told("holder"), tally.highest("step")
+        if len(holders) < group.size and (tally.any("in a step") or len(set(holders.values())) > 1):
+            # State moves only between steps. The holders finish theirs in a roster of their own.
+            self.link.stand(crowded=group.number)
+            self.wait(lambda: group.interrupted)
+            group.check()
+        start = Position().claim()  # for a circle of joiners alone
+        return list(holders), {position: tally.highest(name, start) for name, position in positions.items()}
 
-    def _catch_up(self, position: int, tally: str) -> None:
-        if self.position == position:
-            return
-        if self.position != position - 1 or not self._entered:
-            self.link.leave("it is behind by a vote that it never entered")
-        self._relayed = Ballot(json.loads(tally))
-        self._pass(self._relayed)
+    def _catch_up(self, claims: dict[Position, list[Any]]) -> None:
+        for position, claim in claims.items():
+            if not position.can_reach(claim):
+                self.link.leave("it is behind by a vote that it never entered")
+            self._relayed = position.catch_up(claim) or self._relayed
 
 
 def _provisional_place(link: Link) -> tuple[int, int]:

@@ -23,6 +23,7 @@ class Tracked:
         self.objects: dict[str, Any] = {}
         self.state: dict[Any, Any] = {}  # job.state
         self.watched: list[Module] = []  # saved by a framework, but checked like the tracked ones
+        self.sync: Any = None  # the sync strategy, if it has state
 
     def add(self, name: str, obj: Any) -> None:
         if not all(callable(getattr(obj, method, None)) for method in ("state_dict", "load_state_dict")):
@@ -63,7 +64,7 @@ class Tracked:
             "optimized": self._optimized(),
             "loose": self._loose(),
             "job.state": self.state,
-        }
+        } | ({"sync": self.sync.state_dict()} if self.sync else {})
 
     def check(self, state: Mapping[str, Any]) -> None:
         """Raises CheckpointMismatch unless `state` fits. Reads no tensor's data and changes nothing."""
@@ -114,6 +115,16 @@ class Tracked:
             for key, parameter in self._loose().items():
                 parameter.copy_(state["loose"][key])
             _refill(self.state, _clone(state["job.state"]))
+        if self.sync:
+            saved = state.get("sync", {})
+            self.sync.load_state_dict(saved if adopt else _clone(saved))
+
+    def named_parameters(self) -> dict[str, Tensor]:
+        """By names that depend neither on wrappers nor on the order of tracking."""
+        names = self._names()
+        return {names[id(each)]: each for each in self.parameters() if id(each) in names} | {
+            f"optimized by {key}": parameter for key, parameter in self._loose().items()
+        }
 
     def _names(self) -> dict[int, str]:
         """The name of each parameter of a module, by its id."""

@@ -1,0 +1,1 @@
+"""How workers agree on one model: the strategies for `job.steps(sync=...)`."""
