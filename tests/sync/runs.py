@@ -33,8 +33,8 @@ def pause_at(crew, step):
     crew.journal.arm("wait", "body", step=step, always=True, flag="go")
 
 
-def await_pause(job, size):
-    job.until(lambda: len(job.journal.entries("trap", at="body")) >= size, "the pause")
+def await_pause(job, size, seconds=60):
+    job.until(lambda: len(job.journal.entries("trap", at="body")) >= size, "the pause", seconds)
 
 
 def assert_zones_agree(job):

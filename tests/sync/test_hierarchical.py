@@ -3,7 +3,7 @@ from tests.support import model
 from tests.support.crew import ZONE
 from tests.sync.runs import by_zone, exactly, loop
 
-WEIGHT_BYTES = sum(each.nbytes for each in model.network().parameters())
+BUCKET_BYTES = sum(8 * 16 * -(-each.numel() // 16) for each in model.network().parameters())  # with padding
 
 
 def representative(job):
@@ -39,8 +39,7 @@ def test_two_nodes_of_two_processes_send_two_thirds_of_the_flat_rings_bytes(crew
         return sum(each["sent"] for each in sent[1]) - sum(each["sent"] for each in sent[0])
 
     flat, tiered = bytes_per_step("AllReduce"), bytes_per_step("Hierarchical")
-    assert 2 * WEIGHT_BYTES <= tiered < 2.1 * WEIGHT_BYTES  # buckets have some padding
-    assert tiered * 3 == flat * 2
+    assert (flat, tiered) == (3 * BUCKET_BYTES, 2 * BUCKET_BYTES)
 
 
 def test_a_node_without_the_label_is_a_group_of_its_own_and_says_so(crew):

@@ -30,7 +30,9 @@ class DiLoCo(Approximate):
             raise Misuse(f"outer_lr is {outer_lr!r}. It must be a number above 0, such as 0.7.")
         if not (isinstance(outer_momentum, numbers.Real) and 0 <= outer_momentum < 1):
             raise Misuse(f"outer_momentum is {outer_momentum!r}. It must be at least 0 and below 1.")
-        self.every, self.outer_lr, self.outer_momentum = int(every), float(outer_lr), float(outer_momentum)
+        self.every: int = int(every)
+        self.outer_lr: float = float(outer_lr)
+        self.outer_momentum: float = float(outer_momentum)
         self._starts: dict[str, Tensor] = {}  # each parameter as the round began
         self._velocities: dict[str, Tensor] = {}
 
