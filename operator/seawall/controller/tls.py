@@ -4,20 +4,18 @@ import base64
 import os
 import ssl
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from seawall.api import names
+from seawall.controller import certificates
 from seawall.controller.kube import Kube, core_path
 from seawall.protocol.settings import COORDINATOR_SERVER_NAME
 
 # A pod trusts the authority that it was created with for as long as it runs, so nothing is rotated.
 _LIFETIME = timedelta(days=30 * 365)
-_CLOCK_SKEW = timedelta(days=1)
 _KEYS = ("ca.crt", "tls.crt", "tls.key")
 
 
@@ -32,6 +30,7 @@ class Certificate:
     def server_context(self) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_2
+        context.num_tickets = 0  # no agent resumes a session, and tickets are a fifth of a handshake's cost
         # `ssl` loads keys only from files. This one is in memory, which suits a read-only root.
         with os.fdopen(os.memfd_create("certificate"), "w") as file:
             file.write(f"{self.certificate}\n{self.key}")
@@ -57,54 +56,11 @@ async def ensure_certificate(kube: Kube, namespace: str) -> Certificate:
 
 
 def issue() -> Certificate:
-    """The authority's key is thrown away, so it can never vouch for anything else."""
-    authority_key, key = ec.generate_private_key(ec.SECP256R1()), ec.generate_private_key(ec.SECP256R1())
-    authority = (
-        _unsigned("Seawall", authority_key, authority_key)
-        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-        .sign(authority_key, hashes.SHA256())
+    made = certificates.issue(
+        COORDINATOR_SERVER_NAME,
+        issuer="Seawall",
+        names=[x509.DNSName(COORDINATOR_SERVER_NAME)],
+        purposes=[ExtendedKeyUsageOID.SERVER_AUTH],
+        lifetime=_LIFETIME,
     )
-    certificate = (
-        _unsigned(COORDINATOR_SERVER_NAME, key, authority_key)
-        .add_extension(x509.SubjectAlternativeName([x509.DNSName(COORDINATOR_SERVER_NAME)]), critical=False)
-        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
-        .sign(authority_key, hashes.SHA256())
-    )
-    pem = serialization.Encoding.PEM
-    return Certificate(
-        authority.public_bytes(pem).decode(),
-        certificate.public_bytes(pem).decode(),
-        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()).decode(),
-    )
-
-
-def _unsigned(
-    subject: str, key: ec.EllipticCurvePrivateKey, signer: ec.EllipticCurvePrivateKey
-) -> x509.CertificateBuilder:
-    """With the extensions that strict verification, the default since Python 3.13, insists on."""
-    now = datetime.now(UTC)
-    usage = x509.KeyUsage(
-        digital_signature=True,
-        key_cert_sign=key is signer,
-        content_commitment=False,
-        key_encipherment=False,
-        data_encipherment=False,
-        key_agreement=False,
-        crl_sign=False,
-        encipher_only=False,
-        decipher_only=False,
-    )
-    return (
-        x509.CertificateBuilder()
-        .subject_name(x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, subject)]))
-        .issuer_name(x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "Seawall")]))
-        .public_key(key.public_key())
-        .serial_number(x509.random_serial_number())
-        .not_valid_before(now - _CLOCK_SKEW)
-        .not_valid_after(now + _LIFETIME)
-        .add_extension(usage, critical=True)
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
-        .add_extension(
-            x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), critical=False
-        )
-    )
+    return Certificate(*made)
