@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from seawall.api.job import Job
 from seawall.controller.decide import Observation
 from seawall.controller.nodestate import NodeState
@@ -10,6 +12,14 @@ from seawall.coordinator.report import Activity, Record, Report, Standing, Worke
 
 NOW = 1_800_000_000.0
 TRAINER = {"name": "trainer", "image": "training", "command": ["python", "train.py"]}
+
+
+def sample_value(metrics, name, labels):
+    """What a scrape shows, or None."""
+    families = text_string_to_metric_families(metrics.exposition().decode())
+    return next(
+        (s.value for each in families for s in each.samples if (s.name, s.labels) == (name, labels)), None
+    )
 
 
 def template(trainer=None, **spec):

@@ -1,6 +1,7 @@
 from seawall.api.status import Status
 from seawall.coordinator.report import Record
 from seawall.telemetry.metrics import Metrics
+from tests.controller.builders import sample_value
 
 JOB = {"job_namespace": "default", "job_name": "digits"}
 
@@ -10,7 +11,7 @@ def observed(*statuses):
     metrics.track_job("uid", "default", "digits", Record())
     for status in statuses:
         metrics.observe_job("uid", Status.model_validate(status), None)
-    return lambda name, **labels: metrics.registry.get_sample_value(f"seawall_{name}", JOB | labels)
+    return lambda name, **labels: sample_value(metrics, f"seawall_{name}", JOB | labels)
 
 
 def test_a_ledger_counter_is_the_jobs_total_under_any_leader():

@@ -123,7 +123,7 @@ class Replica:
             return web.Response(status=503, text="the API server has not answered yet\n")
 
         async def metrics(_: web.Request) -> web.Response:
-            return web.Response(body=await self._metrics.exposition(), headers={"Content-Type": CONTENT_TYPE})
+            return web.Response(body=self._metrics.exposition(), headers={"Content-Type": CONTENT_TYPE})
 
         app = web.Application()
         app.add_routes(

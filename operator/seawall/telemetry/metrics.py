@@ -1,8 +1,7 @@
 """Keeps the operator's metrics current."""
 
-import asyncio
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import prometheus_client
@@ -11,7 +10,8 @@ from seawall.api.status import Status
 from seawall.coordinator.report import Incident, Record, Report
 from seawall.protocol.saves import Commit
 from seawall.protocol.terms import Cause
-from seawall.telemetry.definitions import DEFINITIONS, JOB_LABELS, Definition
+from seawall.telemetry.definitions import DEFINITIONS, Definition
+from seawall.telemetry.series import Family, JobLabels
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -29,11 +29,10 @@ class Connections(Protocol):
 class _Tracked:
     """What has been counted for a job, so that nothing is counted twice."""
 
-    labels: tuple[str, str]
+    labels: JobLabels
     latest_incident: int
     unrecovered: set[int]
     commit: tuple[int, int] | None
-    samples: dict[tuple[str, ...], float] = field(default_factory=dict)  # by metric name and own labels
 
 
 class Metrics:
@@ -41,9 +40,10 @@ class Metrics:
 
     def __init__(self) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.registry = prometheus_client.CollectorRegistry()
-        prometheus_client.ProcessCollector(registry=self.registry)
-        self._families = {each.name: self._register(each) for each in DEFINITIONS}
+        self._registry = prometheus_client.CollectorRegistry()
+        prometheus_client.ProcessCollector(registry=self._registry)
+        self._families = {each.name: self._register(each) for each in DEFINITIONS if not each.per_job}
+        self._of_jobs = {each.name: Family(each) for each in DEFINITIONS if each.per_job}
         self._jobs: dict[str, _Tracked] = {}
         self._owners: dict[tuple[str, str], str] = {}
         self._coordinator: Connections | None = None
@@ -52,18 +52,16 @@ class Metrics:
             self._families["seawall_coordinator_refusals_total"].labels(reason)
 
     def _register(self, definition: Definition) -> Any:
-        labels = (JOB_LABELS if definition.per_job else ()) + definition.labels
+        terms = definition.name, definition.help, definition.labels
         if definition.kind == "histogram":
-            return prometheus_client.Histogram(
-                definition.name, definition.help, labels, registry=self.registry, buckets=definition.buckets
-            )
+            return prometheus_client.Histogram(*terms, registry=self._registry, buckets=definition.buckets)
         kind = prometheus_client.Gauge if definition.kind == "gauge" else prometheus_client.Counter
-        return kind(definition.name, definition.help, labels, registry=self.registry)
+        return kind(*terms, registry=self._registry)
 
-    async def exposition(self) -> bytes:
+    def exposition(self) -> bytes:
         self._read_coordinator()
-        # With hundreds of jobs this takes long enough to hold up a roster if it ran on the event loop.
-        return await asyncio.to_thread(prometheus_client.generate_latest, self.registry)
+        of_jobs = "".join(family.text() for family in self._of_jobs.values())
+        return prometheus_client.generate_latest(self._registry) + of_jobs.encode()
 
     def begin_term(self, coordinator: Connections) -> None:
         self._coordinator, self._refusals = coordinator, Counter()
@@ -104,67 +102,42 @@ class Metrics:
             unrecovered={each.number for each in record.incidents if each.recovery_seconds is None},
             commit=_key(record.commit),
         )
-        for cause in Cause:
-            self._families["seawall_failures_total"].labels(*labels, cause.value)
-        for each in DEFINITIONS:
-            if each.per_job and each.kind != "gauge" and not each.labels:
-                self._families[each.name].labels(*labels)
+        self._of_jobs["seawall_failures_total"].set(labels, {(cause.value,): 0 for cause in Cause})
+        for family in self._of_jobs.values():
+            if family.definition.kind == "histogram":
+                family.observe(labels)
+            elif family.definition.kind == "counter" and not family.definition.labels:
+                family.add(labels, 0)
 
     def observe_job(self, uid: str, status: Status, report: Report | None) -> None:
         if job := self._jobs.get(uid):
-            for definition in DEFINITIONS:
-                for labels, value in (definition.read(status) if definition.read else {}).items():
-                    self._sample(job, definition, labels, value)
+            for family in self._of_jobs.values():
+                if family.definition.read:
+                    family.set(job.labels, family.definition.read(status))
             if report:
                 self._count_events(job, report.record, report.incidents or report.record.incidents)
 
     def forget_job(self, uid: str) -> None:
         if job := self._jobs.pop(uid, None):
             del self._owners[job.labels]
-            for each in DEFINITIONS:
-                if each.per_job:
-                    self._families[each.name].remove_by_labels(dict(zip(JOB_LABELS, job.labels, strict=True)))
-
-    def _sample(
-        self, job: _Tracked, definition: Definition, labels: tuple[str, ...], value: float | None
-    ) -> None:
-        family, key = self._families[definition.name], (definition.name, *labels)
-        before = job.samples.get(key)
-        if value == before:
-            return
-        if value is None:
-            family.remove(*job.labels, *labels)
-            del job.samples[key]
-        elif definition.kind == "counter":
-            counter = family.labels(*job.labels, *labels)
-            if value < (before or 0):  # what seemed a plain script's training was the time before join()
-                counter.reset()
-                before = 0
-            counter.inc(value - (before or 0))
-            job.samples[key] = value
-        else:
-            family.labels(*job.labels, *labels).set(value)
-            job.samples[key] = value
+            for family in self._of_jobs.values():
+                family.forget(job.labels)
 
     def _count_events(self, job: _Tracked, record: Record, incidents: tuple[Incident, ...]) -> None:
         for incident in incidents:
             if incident.number > job.latest_incident:
                 job.latest_incident = incident.number
                 job.unrecovered.add(incident.number)
-                self._families["seawall_failures_total"].labels(*job.labels, incident.cause.value).inc()
+                self._of_jobs["seawall_failures_total"].add(job.labels, 1, incident.cause.value)
             if incident.number in job.unrecovered and incident.recovery_seconds is not None:
                 job.unrecovered.remove(incident.number)
-                self._families["seawall_recovery_seconds"].labels(*job.labels).observe(
-                    incident.recovery_seconds
-                )
-                self._families["seawall_lost_steps_total"].labels(*job.labels).inc(
-                    max(incident.lost_steps or 0, 0)
-                )
+                self._of_jobs["seawall_recovery_seconds"].observe(job.labels, incident.recovery_seconds)
+                self._of_jobs["seawall_lost_steps_total"].add(job.labels, max(incident.lost_steps or 0, 0))
         job.unrecovered.intersection_update(each.number for each in incidents)
         if record.commit and _key(record.commit) != job.commit:
             job.commit = _key(record.commit)
-            uploads = self._families["seawall_checkpoint_upload_seconds"]
-            uploads.labels(*job.labels).observe(record.commit.upload_seconds)
+            uploads = self._of_jobs["seawall_checkpoint_upload_seconds"]
+            uploads.observe(job.labels, record.commit.upload_seconds)
 
 
 def _key(commit: Commit | None) -> tuple[int, int] | None:
