@@ -12,7 +12,7 @@ from seawall.coordinator.report import Activity, Incident, Outcome, Record
 from seawall.protocol.saves import Commit
 from seawall.protocol.terms import Action, Cause, Mode
 from seawall.telemetry.metrics import Metrics
-from tests.controller.builders import NOW, job, observation, pending, worker
+from tests.controller.builders import NOW, job, observation, pending, sample_value, worker
 
 INCIDENT = Incident(4, NOW - 9, Cause.CRASH, Action.RESTART, "a", "node-a", 30, "raised", "Traceback", 2, 1.5)
 RECORD = Record(
@@ -118,6 +118,7 @@ def test_the_list_of_workers_is_bounded_and_holds_the_leader_and_the_slowest():
         ({}, Change.NONE),
         ({"record": changed(ledger_seconds={"training": 99.0}, accounted_until=NOW + 5)}, Change.CLOCK),
         ({"record": changed(step=50, furthest_step=50), "loss": 0.1}, Change.PROGRESS),
+        ({"waiting_for": "Waiting for workers to load."}, Change.DETAIL),
         ({"record": changed(restarts=2)}, Change.STATE),
         ({"activity": Activity.RECOVERING}, Change.STATE),
     ],
@@ -137,7 +138,7 @@ def test_metrics_count_each_incident_once_and_go_with_the_job():
     metrics, labels = Metrics(), {"job_namespace": "default", "job_name": "digits"}
 
     def value(name, **more):
-        return metrics.registry.get_sample_value(f"seawall_{name}", labels | more)
+        return sample_value(metrics, f"seawall_{name}", labels | more)
 
     metrics.track_job("uid", "default", "digits", RECORD)
     lost = dataclasses.replace(INCIDENT, number=5, cause=Cause.NODE_LOST, lost_steps=3)
@@ -160,6 +161,4 @@ def test_metrics_count_each_incident_once_and_go_with_the_job():
     metrics.forget_job("uid")
     assert value("failures_total", cause="NodeLost") == 0
     metrics.forget_job("namesake")
-    assert not [
-        each for family in metrics.registry.collect() for each in family.samples if "job_name" in each.labels
-    ]
+    assert b"job_name" not in metrics.exposition()

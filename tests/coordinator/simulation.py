@@ -58,7 +58,9 @@ class Agent:
 
 
 class World:
-    def __init__(self, seed, rules):
+    def __init__(self, seed, rules, *, eager=False):
+        """Like the real coordinator, it makes a pass only for an event or a deadline, unless `eager`."""
+        self.eager, self.passes, self._news = eager, 0, False
         self.random, self.rules, self.now = random.Random(seed), rules, 1000.0
         self.agents, self.names = {}, itertools.count(1)
         self.ceiling, self.machine, self.record = 0, None, Record()
@@ -77,6 +79,7 @@ class World:
         agent.up.clear()
         agent.down.clear()
         self.machine.disconnect(agent.pod)
+        self._news = True
 
     def kill(self, agent):
         agent.dead = True
@@ -100,12 +103,14 @@ class World:
         self._control()
         for agent in self.living:
             for message in self._arrivals(agent.up):
-                self.machine.hear(agent.pod, message, self.now)
+                self._news |= self.machine.hear(agent.pod, message, self.now)
             if not agent.frozen:
                 self._run_agent(agent)
         self._train()
-        for pod, orders in self.machine.advance(self.now):
-            self._post(self.agents[pod].down, orders)
+        if self.eager or self._news or self.machine.deadline <= self.now:
+            self.passes, self._news = self.passes + 1, False
+            for pod, orders in self.machine.advance(self.now):
+                self._post(self.agents[pod].down, orders)
         lineup = self.machine.job.lineup
         if lineup.members and lineup.number > self.ceiling - 1000:
             assert self.lineups.setdefault(lineup.number, lineup.members) == lineup.members, (
@@ -123,7 +128,7 @@ class World:
             )
             for each in self.agents.values()
         ]
-        self.machine.observe(self.rules, facts, self.ceiling, self.now)
+        self._news |= self.machine.observe(self.rules, facts, self.ceiling, self.now)
         report = summary.report(self.machine.job)
         self.record = report.record
         counted = (Standing.STARTING, Standing.ACTIVE, Standing.SPARE)
@@ -138,7 +143,7 @@ class World:
 
     def _run_agent(self, agent):
         if not agent.connected and self.random.random() < 0.5:
-            agent.connected = True
+            agent.connected = self._news = True
             self.machine.connect(agent.pod, self.now)
         for orders in self._arrivals(agent.down):
             agent.hear(orders)

@@ -53,6 +53,29 @@ def test_the_job_trains_at_full_size_again_after_any_run_of_bad_luck(seed):
     assert deadly or world.seedings == 1, "the state was given up although no holder died"
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_passes_at_deadlines_decide_the_same_and_as_soon_as_passes_at_every_tick(seed):
+    def history(*, eager):
+        world, seen = World(seed, Rules(max_workers=4, interval_seconds=600), eager=eager), []
+        for _ in range(12):
+            for _ in range(world.random.choice([2, 10, 40])):
+                world.tick()
+                job = world.machine.job
+                seen.append((job.lineup.number, job.lineup.members, job.hearings, job.log.published))
+            if world.living:
+                disturb(world, deadly=True)
+        return seen
+
+    assert history(eager=False) == history(eager=True)
+
+
+def test_a_healthy_job_needs_a_pass_only_every_few_seconds():
+    world = trained(interval_seconds=600)
+    before = world.passes
+    world.run(60)
+    assert 0 < world.passes - before <= 15
+
+
 def trained(workers=4, **rules):
     world = World(0, Rules(min_workers=workers, max_workers=workers, **rules))
     world.latency = 0
@@ -67,6 +90,18 @@ def test_a_coordinator_that_stood_still_blames_nobody():
     world.machine.advance(world.now)
     world.run(10)
     assert (world.record.incidents, len(world.lineups)) == ((), 1)
+
+
+@pytest.mark.parametrize(
+    ("queue_seconds", "late_seconds", "lost"), [(0, 15, True), (10, 15, False), (1000, 65, True)]
+)
+def test_a_new_coordinator_waits_longer_while_agents_queue_to_reconnect(queue_seconds, late_seconds, lost):
+    world = trained()
+    world.restart_coordinator()
+    world.machine.allow_for_queue(queue_seconds)
+    world.living[-1].frozen = True
+    world.run(late_seconds)
+    assert bool(world.machine.job.log.published) == lost
 
 
 def test_no_roster_is_numbered_above_the_stored_ceiling():

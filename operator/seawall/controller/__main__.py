@@ -1,8 +1,10 @@
 """The operator's entry point: `python -m seawall.controller`."""
 
 import asyncio
+import gc
 import logging
 import os
+import resource
 import socket
 from pathlib import Path
 from typing import Any
@@ -58,7 +60,17 @@ def main(**given: Any) -> None:
     """Runs one replica of the Seawall operator."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger("kopf").setLevel(logging.WARNING)
+    _make_room()
     asyncio.run(_run(Options(**given)))
+
+
+def _make_room() -> None:
+    # Each agent takes a descriptor, and a container's soft limit can be as low as 1,024.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # Rosters wait for a full collection. It need not visit the modules, nor be set off by what a pass drops.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 async def _run(options: Options) -> None:

@@ -123,7 +123,7 @@ def _avoided_nodes(seen: Observation, now: float) -> frozenset[str]:
     tolerations = tolerations_of(seen.job)
     return frozenset(
         name
-        for name in suspects | seen.tainted_nodes
+        for name in (suspects | seen.tainted_nodes if tolerations else suspects)
         if name is not None and name in seen.nodes and not repels(seen.nodes[name], tolerations)
     )
 

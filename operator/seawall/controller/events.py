@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
@@ -15,7 +16,7 @@ from seawall.coordinator.report import Announcement
 log = logging.getLogger(__name__)
 
 _MESSAGE_CHARACTERS = 1000
-_BACKLOG = 5000
+_BACKLOG_PER_JOB = 100
 _POSTERS = 4
 
 
@@ -41,11 +42,15 @@ def _saves_failing(status: Status) -> str | None:
 
 
 class Events:
-    """Events are best effort: no pass waits for one, and one that cannot be posted is only logged."""
+    """Events are best effort: no pass waits for one, and one that cannot be posted is only logged.
+
+    Jobs take turns, and one that has too many waiting loses its oldest.
+    """
 
     def __init__(self, kube: Kube) -> None:
         self._kube = kube
-        self._backlog: asyncio.Queue[Object] = asyncio.Queue(_BACKLOG)
+        self._backlogs: dict[str, deque[Object]] = {}  # by job UID
+        self._turns: asyncio.Queue[str] = asyncio.Queue()
 
     def post(self, job: Job, announcement: Announcement) -> None:
         metadata, now = job.metadata, datetime.now(UTC).isoformat(timespec="seconds")
@@ -68,8 +73,10 @@ class Events:
             "lastTimestamp": now,
             "count": 1,
         }
-        if not self._backlog.full():
-            self._backlog.put_nowait(event)
+        if metadata.uid not in self._backlogs:
+            self._backlogs[metadata.uid] = deque(maxlen=_BACKLOG_PER_JOB)
+            self._turns.put_nowait(metadata.uid)
+        self._backlogs[metadata.uid].append(event)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as posters:
@@ -78,8 +85,13 @@ class Events:
 
     async def _post_forever(self) -> None:
         while True:
-            event = await self._backlog.get()
+            uid = await self._turns.get()
+            event = self._backlogs[uid].popleft()
             try:
                 await self._kube.request("POST", core_path("events", event["metadata"]["namespace"]), event)
             except OSError as error:
                 log.warning("Cannot post a %s Event: %s", event["reason"], error)
+            if self._backlogs[uid]:
+                self._turns.put_nowait(uid)
+            else:
+                del self._backlogs[uid]

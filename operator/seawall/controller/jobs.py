@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -25,6 +26,8 @@ _PROGRESS_WRITES_PER_SECOND = 25
 _PODS_PER_JOB_OF_WORK = 16
 _LONGEST_RETRY_SECONDS = 5
 _ADOPTION_SECONDS = 5
+# However much a job's agents report, it gets this many passes, and so status writes, and no more.
+PASSES_PER_SECOND, PASS_BURST = 5, 50
 
 
 def progress_period_seconds(jobs: int, pods: int) -> float:
@@ -32,10 +35,21 @@ def progress_period_seconds(jobs: int, pods: int) -> float:
     return max(1, max(jobs, pods / _PODS_PER_JOB_OF_WORK) / _PROGRESS_WRITES_PER_SECOND)
 
 
+class PassBudget:
+    def __init__(self) -> None:
+        self._paid_until = -math.inf
+
+    def pay(self, now: float) -> float:
+        """Pays for a pass, and returns the seconds until the job can afford another."""
+        self._paid_until = max(self._paid_until, now - PASS_BURST / PASSES_PER_SECOND) + 1 / PASSES_PER_SECOND
+        return self._paid_until - now
+
+
 @dataclass
 class _Slot:
     reconciler: Reconciler
     due: asyncio.Event = field(default_factory=asyncio.Event)
+    budget: PassBudget = field(default_factory=PassBudget)
 
 
 class Jobs:
@@ -54,6 +68,7 @@ class Jobs:
         self._slots: dict[str, _Slot] = {}
         self._tasks: asyncio.TaskGroup | None = None
         self._ticking: set[str] = set()
+        self._turnstile = asyncio.Lock()
         self.cache = Cache(self._wake, namespaces)
         self.coordinator = Coordinator(authenticate=self.authenticate, on_change=self._wake)
         self._around = Surroundings(
@@ -86,7 +101,7 @@ class Jobs:
         if slot is None:
             raise OSError("the operator is still starting")
         await asyncio.wait_for(slot.reconciler.adopted.wait(), _ADOPTION_SECONDS)
-        slot.reconciler.introduce(pod.name)
+        slot.reconciler.introduce(pod)
         return Identity(pod.job_uid, pod.name)
 
     def _wake(self, uid: str) -> None:
@@ -99,6 +114,9 @@ class Jobs:
     async def _serve(self, uid: str, slot: _Slot) -> None:
         failures = 0
         while True:
+            # Passes that are due together begin one by one, and the agents are heard between them.
+            async with self._turnstile:
+                await asyncio.sleep(0)
             slot.due.clear()
             began = time.monotonic()
             try:
@@ -129,7 +147,7 @@ class Jobs:
     async def _rest(self, uid: str, slot: _Slot, delay: float | None) -> None:
         # A pass costs time for each pod, and each pod causes passes. Changes pile up during this pause,
         # which keeps the total in proportion to the job's size.
-        pause = 0.01 + len(self.cache.pods_of(uid)) / 8000
+        pause = max(0.01 + len(self.cache.pods_of(uid)) / 8000, slot.budget.pay(time.monotonic()))
         await asyncio.sleep(pause)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(None if delay is None else delay - pause):

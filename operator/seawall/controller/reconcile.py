@@ -17,13 +17,12 @@ from seawall.controller.kube import Kube, Refused, job_path
 from seawall.controller.pods import Installation
 from seawall.controller.podstate import PodState
 from seawall.controller.staffing import Staffing
-from seawall.controller.status import Change, build_status, compare
+from seawall.controller.status import Change, build_status, compare, pause_before_write
 from seawall.coordinator.report import Announcement, Report, Standing
 from seawall.coordinator.server import Coordinator
 from seawall.telemetry.metrics import Metrics
 
 ROSTER_BLOCK = 1000
-_CLOCK_PERIODS = 10  # when only time passes, status is written this much less often than for progress
 _EVENTS_PER_PASS = 50
 
 
@@ -90,22 +89,26 @@ class Reconciler:
         try:
             more = await self._act(seen, decision, now)
         finally:
-            await self._write_status(seen, decision, now, period_seconds)
+            owed_in = await self._write_status(seen, decision, now, period_seconds)
         self._stored_without_agents = job.spec.run_policy.suspend and not had_agents
 
         if more or decision.verdict:
             return 0
         delays = [period_seconds] if self.adopted.is_set() else []
+        if owed_in is not None:
+            delays.append(owed_in)
         if decision.wake_at is not None:
             delays.append(decision.wake_at - time.time())
         if decision.create:
             delays.append(self._staffing.retry_at - time.monotonic())
         return max(min(delays), 0) if delays else None
 
-    def introduce(self, pod: str) -> None:
+    def introduce(self, pod: PodState) -> None:
         """Makes sure that the coordinator knows a pod whose agent connects before a pass has seen it."""
-        if pod not in self._fed:
-            self._feed()
+        cache = self._around.cache
+        if pod.name not in self._fed and self.adopted.is_set() and (current := cache.pods.get(pod.uid)):
+            self._fed.add(pod.name)
+            self._around.coordinator.introduce(self._uid, fact_of(current, cache.nodes, dismissed=False))
 
     def _feed(self) -> None:
         """Tells the coordinator what the cache knows of the job's pods."""
@@ -209,7 +212,8 @@ class Reconciler:
 
     async def _write_status(
         self, seen: Observation, decision: Decision, now: float, period_seconds: float
-    ) -> None:
+    ) -> float | None:
+        """Returns the seconds until a change that it has put off must be written."""
         job, report, around = seen.job, seen.report, self._around
         ceiling = max(self._ceiling, self._proposed_ceiling)
         if report and ceiling - report.record.roster < ROSTER_BLOCK // 2:
@@ -222,14 +226,15 @@ class Reconciler:
         around.metrics.observe_job(self._uid, shown, None if job.status.finished else report)
 
         change, waited = compare(job.status, status), time.monotonic() - self._written_at
-        periods = {Change.STATE: 0, Change.PROGRESS: 0.9, Change.CLOCK: _CLOCK_PERIODS}
-        if change is not Change.NONE and waited >= periods[change] * period_seconds:
+        early_seconds = pause_before_write(change, period_seconds) - waited
+        if early_seconds <= 0:
             await self._store(job, status)
             self._unannounced.extend(announcements(job.status, status))
         if self.adopted.is_set():
             self._unannounced.extend(around.coordinator.take_announcements(self._uid))
         while self._unannounced:
             around.events.post(job, self._unannounced.popleft())
+        return early_seconds if change is Change.DETAIL and early_seconds > 0 else None
 
     async def _store(self, job: Job, status: Status) -> Job:
         """Replaces status, but only in the version of the job that this pass has read."""

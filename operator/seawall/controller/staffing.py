@@ -35,6 +35,7 @@ class Staffing:
         self._stall: str | None = None
         self._failures = 0
         self._asked_at = 0.0
+        self._placed_at: dict[str, float] = {}  # pods that have a node and have not started
 
     @property
     def trouble(self) -> str | None:
@@ -82,12 +83,12 @@ class Staffing:
 
     async def explain_stall(self, pods: Sequence[PodState], now: float) -> None:
         """A volume that does not mount, such as a missing Secret, shows in the pod's Events alone."""
-        slow = [
-            pod
-            for pod in pods
-            if pod.node and now - pod.created_at > _SLOW_START_SECONDS
-            if not (pod.started or pod.obstacle or pod.ending or pod.gone_by)
+        placed = [
+            pod for pod in pods if pod.node and not (pod.started or pod.obstacle or pod.ending or pod.gone_by)
         ]
+        # Not from its creation: most pods of a large start wait for the scheduler, and asking is costly.
+        self._placed_at = {pod.name: self._placed_at.get(pod.name, now) for pod in placed}
+        slow = [pod for pod in placed if now - self._placed_at[pod.name] > _SLOW_START_SECONDS]
         if not slow:
             self._stall = None
         elif time.monotonic() - self._asked_at > _SLOW_START_SECONDS:

@@ -1,5 +1,6 @@
 """Builds a job's status from what a pass saw and decided. Pure."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -53,7 +54,8 @@ class Change(IntEnum):
     NONE = 0
     CLOCK = 1  # only time has passed
     PROGRESS = 2
-    STATE = 3
+    DETAIL = 3  # how far each pod is, and the message
+    STATE = 4
 
 
 def build_status(
@@ -104,12 +106,24 @@ def compare(old: Status, new: Status) -> Change:
     before, after = old.plain(), new.plain()
     if before == after:
         return Change.NONE
-    for change, strip in ((Change.CLOCK, _strip_clock), (Change.PROGRESS, _strip_progress)):
+    strips = {Change.CLOCK: _strip_clock, Change.PROGRESS: _strip_progress, Change.DETAIL: _strip_detail}
+    for change, strip in strips.items():
         strip(before)
         strip(after)
         if before == after:
             return change
     return Change.STATE
+
+
+def pause_before_write(change: Change, period_seconds: float) -> float:
+    """The least time since the previous write. The period is a second unless the operator is busy."""
+    return {
+        Change.NONE: math.inf,
+        Change.CLOCK: 10 * period_seconds,
+        Change.PROGRESS: 0.9 * period_seconds,
+        Change.DETAIL: (period_seconds - 1) / 4,
+        Change.STATE: 0,
+    }[change]
 
 
 def _strip_clock(status: dict[str, Any]) -> None:
@@ -125,6 +139,12 @@ def _strip_progress(status: dict[str, Any]) -> None:
     status.get("recovery", {}).pop("furthestStep", None)
     for member in status.get("workers", {}).get("members", ()):
         member.pop("computeSecondsPerSample", None)
+
+
+def _strip_detail(status: dict[str, Any]) -> None:
+    status.pop("message", None)
+    for key in ("members", "starting", "spare"):
+        status.get("workers", {}).pop(key, None)
 
 
 def _progress(report: Report, old: Status) -> dict[str, Any]:

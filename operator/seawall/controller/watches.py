@@ -115,10 +115,24 @@ class Watches:
             table.keep_only(uids, namespace=scope, listed_version=version)
 
 
+class _NoDiffs(kopf.DiffBaseStorage):
+    """Only events are handled. By default kopf would still copy each object several times, to compare it."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+    def fetch(self, **_: Any) -> None:
+        return None
+
+    def store(self, **_: Any) -> None:
+        pass
+
+
 def _settings() -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.scanning.disabled = True  # so that we need no access to CRDs and namespaces
     settings.posting.enabled = False
+    settings.persistence.diffbase_storage = _NoDiffs()
     settings.process.ultimate_exiting_timeout = None
     settings.queueing.exit_timeout = 0.1
     settings.watching.label_selectors["v1", "pods"] = names.JOB_LABEL

@@ -10,7 +10,7 @@ STRAGGLING_EXIT_SECONDS = 10.0  # how long the other ranks get to finish after t
 
 def judge_completion(job: JobState) -> None:
     survey, lineup = job.survey(), job.lineup
-    trainers = survey.trainers()
+    trainers = survey.trainers
     whole = bool(lineup.members) and len(trainers) == len(lineup.members)
     everyone = [trainer for worker in job.workers.values() for trainer in worker.trainers]
 
@@ -26,7 +26,7 @@ def judge_completion(job: JobState) -> None:
     elif job.released and survey.is_dead(lineup.members[0]):
         job.released = 0  # the code after the loop is still to be run
     elif (
-        whole and not survey.bereaved and all(each.standpoint.finished == lineup.number for each in trainers)
+        whole and all(each.standpoint.finished == lineup.number for each in trainers) and not survey.bereaved
     ):
         job.released = lineup.number
 

@@ -10,19 +10,23 @@ MOST = 4096
 EVIDENCE_CHARACTERS = 3000
 
 
-@dataclass
+@dataclass(eq=False)
 class Case:
     """An incident that may still change."""
 
     incident: Incident
     roster: int  # the job has recovered when a later roster finishes a step
+    pod: str | None  # the one that it was opened for
     published: bool = False
 
 
 class IncidentLog:
     def __init__(self, incidents: tuple[Incident, ...]) -> None:
-        self._cases = [Case(incident, roster=0, published=True) for incident in incidents]
+        self._cases = [Case(incident, 0, incident.pod, published=True) for incident in incidents]
         self._numbered = max((incident.number for incident in incidents), default=0)
+        self._by_pod: dict[str, list[Case]] = {}
+        for case in self._cases:
+            self._index(case)
         self.version = 0  # rises with every change to `published`
 
     @property
@@ -38,20 +42,23 @@ class IncidentLog:
         return [case for case in self._cases if case.incident.recovery_seconds is None]
 
     def latest(self, *, cause: Cause | None = None, pod: str | None = None) -> Case | None:
-        for case in reversed(self._cases):
+        for case in reversed(self._cases if pod is None else self._by_pod.get(pod, [])):
             if cause in (None, case.incident.cause) and pod in (None, case.incident.pod):
                 return case
         return None
 
     def add(self, incident: Incident, *, roster: int, provisional: bool = False) -> Case:
         """A provisional incident is shown, and counted, only once `amend` has settled its cause."""
-        case = Case(replace(incident, evidence=incident.evidence[-EVIDENCE_CHARACTERS:]), roster)
+        case = Case(
+            replace(incident, evidence=incident.evidence[-EVIDENCE_CHARACTERS:]), roster, incident.pod
+        )
         # A zone can take hundreds of workers at once, and each must be counted.
         if len(self._cases) > KEPT and (
             len(self._cases) > MOST or self._is_history(self._cases[0], incident.time)
         ):
-            del self._cases[0]
+            self._remove(self._cases[0])
         self._cases.append(case)
+        self._index(case)
         if not provisional:
             self.amend(case)
         return case
@@ -68,8 +75,19 @@ class IncidentLog:
         self._change(case, **changes)
 
     def drop(self, case: Case) -> None:
-        self._cases.remove(case)
+        self._remove(case)
         self.version += case.published
+
+    def _index(self, case: Case) -> None:
+        if case.pod is not None:
+            self._by_pod.setdefault(case.pod, []).append(case)
+
+    def _remove(self, case: Case) -> None:
+        self._cases.remove(case)
+        if case.pod is not None:
+            self._by_pod[case.pod].remove(case)
+            if not self._by_pod[case.pod]:
+                del self._by_pod[case.pod]
 
     def note_lost_steps(self, steps: int, *, resumed: bool) -> None:
         """The newest open incident took the last copy of the state, so the loss is its alone."""

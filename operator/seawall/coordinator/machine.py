@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Sequence
 
-from seawall.coordinator import completion, faults, losses, rosters, stalls, summary
+from seawall.coordinator import completion, deadlines, faults, losses, rosters, stalls, summary
+from seawall.coordinator.deadlines import ARRIVAL_SECONDS, POLL_SECONDS
 from seawall.coordinator.facts import PodFact, Rules
 from seawall.coordinator.report import Activity, Record
 from seawall.coordinator.rosters import Change, Lineup, Member
@@ -15,10 +16,9 @@ from seawall.protocol.wire import ProtocolError
 from seawall.reliability.ledger import Use
 
 RECONNECT_SECONDS = 10.0
+LONGEST_QUEUE_SECONDS = 50.0  # added to that, while the coordinator is busy admitting agents
 # A failed collective usually has a death behind it, which is heard of a moment later.
 CAUSE_SECONDS = {Mode.IN_PLACE: 0.05, Mode.RESTART: 1.0, Mode.PLAIN: 2.0}
-# Each new roster restarts such scripts, so workers that arrive close together share one.
-ARRIVAL_SECONDS = 3.0
 
 _PAUSES = {
     Activity.STARTING: Use.STARTUP,
@@ -32,24 +32,39 @@ class Machine:
         self.job = JobState.resume(rules, record, now)
         self._inherited = record.roster > 0
         self.activity = Activity.TRAINING if record.running_seconds else Activity.STARTING
+        self._observed: object = None
+        self._queue_seconds = 0.0
+        self._newcomers: list[Worker] = []
+        self._briefing: summary.Briefing | None = None
+        self._accruing: Use | None = None  # what time goes to while no step tells
+        self._eventful = True  # since the latest pass
+        self._passed_at = self._due_at = now
 
     # Events. They only take note; `advance` decides.
 
-    def observe(self, rules: Rules, pods: Sequence[PodFact], roster_ceiling: int, now: float) -> None:
+    def observe(self, rules: Rules, pods: Sequence[PodFact], roster_ceiling: int, now: float) -> bool:
+        """Returns whether `advance` is due at once."""
         job = self.job
+        if (rules, roster_ceiling, tuple(pods)) == self._observed:
+            return False
         job.rules, job.roster_ceiling = rules, roster_ceiling
         for fact in pods:
-            worker = self._worker(fact.name, now)
-            if fact.running and not worker.fact.running:
-                worker.running_at = now
-            worker.fact, worker.listed = fact, True
-            if not job.listed and self._inherited:
-                worker.expected = fact.running and not fact.ending
-                worker.explained = self._was_judged(fact.name)
+            self.introduce(fact, now)
+        self._observed, self._eventful = (rules, roster_ceiling, tuple(pods)), True
         names = {fact.name for fact in pods}
         for worker in job.workers.values():
             worker.deleted = worker.listed and worker.pod not in names
         job.listed = True
+        return True
+
+    def introduce(self, fact: PodFact, now: float) -> None:
+        worker, self._observed = self._worker(fact.name, now), None
+        if fact.running and not worker.fact.running:
+            worker.running_at = now
+        worker.fact, worker.listed = fact, True
+        if not self.job.listed and self._inherited:
+            worker.expected = fact.running and not fact.ending
+            worker.explained = self._was_judged(fact.name)
 
     def _was_judged(self, pod: str) -> bool:
         case = self.job.log.latest(pod=pod)
@@ -59,23 +74,24 @@ class Machine:
     def connect(self, pod: str, now: float) -> None:
         worker = self._worker(pod, now)
         worker.connected, worker.heard_at, worker.sent = True, now, None
+        self._eventful = True
         if worker.index is None:
-            # Index 0 leads before the loop, which a worker that arrives at a running job never does.
-            taken = {other.index for other in self.job.workers.values() if not other.gone}
-            worker.index = next(i for i in itertools.count(bool(self.job.lineup.members)) if i not in taken)
+            self._newcomers.append(worker)
 
     def disconnect(self, pod: str) -> None:
         if worker := self.job.workers.get(pod):
-            worker.connected = False
+            worker.connected, self._eventful = False, True
 
     def hear(self, pod: str, message: object, now: float) -> bool:
         """Returns whether `advance` is due at once. Raises ProtocolError for what no agent sends."""
         job = self.job
         worker = job.workers[pod]
+        was_quiet = now - worker.heard_at > job.rules.worker_timeout_seconds / 2
         job.now = worker.heard_at = now
         match message:
             case Heartbeat():
-                return self._hear_heartbeat(worker, message)
+                if not (self._hear_heartbeat(worker, message) or was_quiet):
+                    return False
             case WorkerState():
                 self._hear_state(worker, message)
             case Testimony():
@@ -88,6 +104,7 @@ class Machine:
                 job.announce(message.reason[:64], message.message[:1000], warning=message.warning)
             case _:
                 raise ProtocolError(f"an agent does not send {type(message).__name__}")
+        self._eventful = True
         return True
 
     def excuse(self, seconds: float) -> None:
@@ -97,6 +114,10 @@ class Machine:
             worker.beats_at += seconds
             if worker.lost_at is not None:
                 worker.lost_at += seconds
+
+    def allow_for_queue(self, seconds: float) -> None:
+        """Agents came in a crowd for this long, and this job's may have been at the back."""
+        self._queue_seconds = min(self._queue_seconds + seconds, LONGEST_QUEUE_SECONDS)
 
     def _worker(self, pod: str, now: float) -> Worker:
         if pod not in self.job.workers:
@@ -145,7 +166,7 @@ class Machine:
             # Seats that were given to a plain script mean nothing to the library.
             job.lineup, job.established = Lineup(job.lineup.number), 0
             job.progress.note_join()
-            self.activity = Activity.STARTING
+            self.activity, self._accruing = Activity.STARTING, None
         ids = {trainer.id for trainer in state.trainers}
         worker.judged &= ids
         worker.restart &= ids
@@ -231,31 +252,70 @@ class Machine:
     def advance(self, now: float) -> list[tuple[str, Orders]]:
         """Judges all that has been heard, and returns the orders that have changed."""
         job = self.job
-        job.now = now
+        job.now, before = now, self._course()
+        if self._accruing:
+            # The latest moments are left to this pass, which may find that they went to something else.
+            job.progress.charge(self._accruing, now - POLL_SECONDS)
+            self._accruing = None
+        self._number_newcomers()
         if job.gathering:
             self._gather()
         if not job.gathering and job.outcome is None:
+            faults.forgive(job)
             losses.judge_losses(job)
             completion.judge_completion(job)
             faults.judge_exits(job)
             stalls.judge_stalls(job)
-            faults.forgive(job)
             self._reconsider_roster()
             self._account()
-        survey, tuning, changed = job.survey(), summary.tuning(job), []
-        for worker in job.workers.values():
-            if worker.connected and worker.state:
-                orders = summary.orders_for(job, survey, worker, tuning)
-                if orders != worker.sent:
-                    worker.sent = orders
-                    changed.append((worker.pod, orders))
+        changed = self._changed_orders()
+        # One decision can call for the next, so a job comes to rest only with a pass that does nothing.
+        restless = self._eventful or changed or self._course() != before
+        self._eventful, self._passed_at = False, now
+        self._due_at = now + POLL_SECONDS if restless else deadlines.next_pass(job)
+        if job.broken_at is not None and (given_up_at := job.broken_at + self._cause_seconds()) > now:
+            self._due_at = min(self._due_at, given_up_at)
         return changed
 
     @property
-    def deadline(self) -> float | None:
-        """When `advance` is next due, if that is sooner than its regular beat."""
+    def deadline(self) -> float:
+        """When `advance` is next due, unless an event calls for it sooner."""
+        silence = deadlines.silence_due(self.job)
+        if silence is None:
+            return self._due_at
+        return min(self._due_at, max(silence, self._passed_at + POLL_SECONDS))
+
+    def _course(self) -> object:
+        """What a pass can change without changing any orders."""
         job = self.job
-        return None if job.broken_at is None else job.broken_at + self._cause_seconds()
+        gone = sum(worker.retired + (worker.lost_at is not None) for worker in job.workers.values())
+        return self.activity, job.log.version, job.log.count, job.heard_out_at, job.gathering, gone
+
+    def _number_newcomers(self) -> None:
+        if not self._newcomers:
+            return
+        # Index 0 leads before the loop, which a worker that arrives at a running job never does.
+        taken = {worker.index for worker in self.job.workers.values() if not worker.gone}
+        free = (index for index in itertools.count(bool(self.job.lineup.members)) if index not in taken)
+        for worker in self._newcomers:
+            if worker.index is None:
+                worker.index = next(free)
+        self._newcomers.clear()
+
+    def _changed_orders(self) -> list[tuple[str, Orders]]:
+        briefing, changed = summary.briefing(self.job), []
+        alike, self._briefing = briefing == self._briefing, briefing
+        for worker in self.job.workers.values():
+            if not (worker.connected and worker.state):
+                continue
+            particulars = summary.particulars(worker)
+            if alike and worker.sent and particulars == worker.briefed:
+                continue
+            worker.briefed, orders = particulars, summary.orders_for(briefing, worker)
+            if orders != worker.sent:
+                worker.sent = orders
+                changed.append((worker.pod, orders))
+        return changed
 
     def _cause_seconds(self) -> float:
         return float(CAUSE_SECONDS[self.job.effective_mode] * 2 ** min(self.job.fruitless_rosters, 4))
@@ -266,7 +326,7 @@ class Machine:
         absent = any(
             worker.expected and not worker.state and not worker.explained for worker in job.workers.values()
         )
-        patience = max(RECONNECT_SECONDS, job.rules.worker_timeout_seconds)
+        patience = max(RECONNECT_SECONDS, job.rules.worker_timeout_seconds) + self._queue_seconds
         if not job.listed or (absent and job.now - job.adopted_at < patience):
             return
         job.gathering = False
@@ -287,7 +347,7 @@ class Machine:
             members.insert(len(members) if seats[0][0].rank == 0 else 0, Member("", 0, None))
         job.highest_roster = max(job.lineup.number, number)
         job.lineup = Lineup(number, tuple(members), paused=seats[0][0].paused, issued_at=job.now)
-        job.released = number if completion.was_released(job.survey().trainers()) else 0
+        job.released = number if completion.was_released(job.survey().trainers) else 0
         self._catch_up()
 
     def _catch_up(self) -> None:
@@ -366,13 +426,14 @@ class Machine:
         if pause := _PAUSES.get(self.activity):
             job.progress.charge_pause(pause, job.now)
         elif self.activity is Activity.FINISHING:
-            job.progress.charge(
-                Use.TRAINING if job.released or survey.ending else Use.CHECKPOINT_STALL, job.now
-            )
+            self._accruing = Use.TRAINING if job.released or survey.ending else Use.CHECKPOINT_STALL
         elif job.mode is None and survey.settled and not survey.broken:
-            job.progress.charge(Use.TRAINING, job.now)
+            self._accruing = Use.TRAINING
+        if self._accruing:
+            job.progress.charge(self._accruing, job.now)
         if job.outcome:
             job.progress.charge(pause or Use.DETECTION, job.now)
+            self._accruing = None
         self.activity = summary.activity(job)
         job.progress.workers = len(job.lineup.ranks)
         job.progress.idle_workers = max(

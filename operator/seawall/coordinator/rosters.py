@@ -65,11 +65,12 @@ class Field:
 
     def trainer(self, member: Member) -> TrainerState | None:
         worker = self.workers.get(member.pod)
-        if worker is None or member.local_rank >= len(worker.trainers):
+        if worker is None or worker.state is None or member.local_rank >= len(worker.state.trainers):
             return None
-        trainer = worker.trainers[member.local_rank]
+        trainer = worker.state.trainers[member.local_rank]
         return trainer if member.trainer in (None, trainer.id) else None
 
+    @cached_property
     def trainers(self) -> list[TrainerState]:
         return [trainer for member in self.lineup.members if (trainer := self.trainer(member))]
 
@@ -104,19 +105,19 @@ class Field:
 
     @cached_property
     def settled(self) -> bool:
-        trainers = self.trainers()
+        trainers = self.trainers
         return len(trainers) == len(self.lineup.members) and all(
             trainer.standpoint.settled == self.lineup.number for trainer in trainers
         )
 
     @cached_property
     def broken(self) -> bool:
-        return any(trainer.standpoint.broken == self.lineup.number for trainer in self.trainers())
+        return any(trainer.standpoint.broken == self.lineup.number for trainer in self.trainers)
 
     @cached_property
     def needs_holders_alone(self) -> bool:
         """Whether the members have found that the joiners among them cannot be served yet."""
-        trainers = self.trainers()
+        trainers = self.trainers
         return bool(trainers) and all(each.standpoint.crowded == self.lineup.number for each in trainers)
 
     @cached_property
@@ -125,13 +126,13 @@ class Field:
         return any(
             trainer.standpoint.stage in (Stage.RELEASED, Stage.LEFT)
             or (trainer.exit is not None and trainer.exit.kind is ExitKind.DONE)
-            for trainer in self.trainers()
+            for trainer in self.trainers
         )
 
     @cached_property
     def finishing(self) -> bool:
         """Whether a member is at the loop's end, where no further step can show that the job is well."""
-        return any(self._got_through(trainer) for trainer in self.trainers())
+        return any(self._got_through(trainer) for trainer in self.trainers)
 
     def _got_through(self, trainer: TrainerState) -> bool:
         standpoint, exit = trainer.standpoint, trainer.exit
@@ -153,6 +154,8 @@ def next_roster(field: Field, *, give_up: bool) -> Change | None:
     # One change at a time: workers that arrive meanwhile then join together.
     if not field.settled or field.ending or field.broken:
         return None
+    if field.mode is Mode.IN_PLACE and _is_complete(field):
+        return None
     change = _planned_in_place(field) if field.mode is Mode.IN_PLACE else _planned_restart(field)
     return (
         None
@@ -161,13 +164,15 @@ def next_roster(field: Field, *, give_up: bool) -> Change | None:
     )
 
 
-def is_stale(field: Field, worker: Worker, local_rank: int) -> bool:
-    """Whether the trainer holds state that the job has moved on from."""
-    trainer = worker.trainers[local_rank]
-    if field.mode is not Mode.IN_PLACE or not trainer.standpoint.holds:
-        return False
-    seated = local_rank in field.lineup.ranks.get(worker.pod, ())
-    return not seated and (trainer.seat is None or trainer.seat.roster < field.established)
+def stale_trainers(lineup: Lineup, established: int, worker: Worker) -> tuple[int, ...]:
+    """Those that hold state which the job has moved on from, where processes outlive rosters."""
+    seated = lineup.ranks.get(worker.pod, ())
+    return tuple(
+        trainer.id
+        for local_rank, trainer in enumerate(worker.trainers)
+        if trainer.standpoint.holds and local_rank not in seated
+        if trainer.seat is None or trainer.seat.roster < established
+    )
 
 
 def usable_size(workers: int, field: Field) -> int:
@@ -259,12 +264,18 @@ def _seatable(field: Field, worker: Worker, local_rank: int) -> bool:
     return trainer.standpoint.stage is Stage.READY and not field.is_dead(member)
 
 
+def _is_willing(field: Field, worker: Worker) -> bool:
+    state = worker.state
+    return bool(
+        not worker.notice and state and state.warm and state.saves.opened and state.mode is field.mode
+    )
+
+
 def _candidates(field: Field) -> list[Worker]:
     """Workers that can train and are not leaving: present members first, so that the leader stays."""
 
     def eligible(worker: Worker) -> bool:
-        state = worker.state
-        if worker.notice or not state or not (state.warm and state.saves.opened and state.mode is field.mode):
+        if not _is_willing(field, worker):
             return False
         slots = [_seatable(field, worker, local_rank) for local_rank in range(len(worker.trainers))]
         if worker.pod in field.lineup.ranks and field.mode is Mode.IN_PLACE:
@@ -287,6 +298,19 @@ def _seats(field: Field, workers: Iterable[Worker]) -> tuple[Member, ...]:
     )
 
 
+def _is_complete(field: Field) -> bool:
+    """The usual case, told cheaply: the members can all stay as they are, and there is no room for more."""
+    lineup, size = field.lineup, len(field.lineup.ranks)
+    if lineup.paused or size != field.rules.max_workers or usable_size(size, field) != size:
+        return False
+    members = [field.workers[pod] for pod in lineup.ranks]
+    return (
+        all(_is_willing(field, worker) and not (worker.gone or worker.outgoing) for worker in members)
+        and sum(len(worker.trainers) for worker in members) == len(lineup.members)
+        and all(each.standpoint.holds and each.standpoint.stage in _SEATABLE for each in field.trainers)
+    )
+
+
 def _planned_in_place(field: Field) -> Change | None:
     lineup = field.lineup
     pool = [w for w in _candidates(field) if not field.finishing or w.pod in lineup.ranks]
@@ -295,10 +319,11 @@ def _planned_in_place(field: Field) -> Change | None:
     chosen = pool[:size] if size else staying or pool
     if not chosen:
         return None
-    seats = set(_seats(field, chosen))
+    offered = _seats(field, chosen)
+    seats = set(offered)
     kept = [member for member in lineup.members if member in seats and _holds(field, member)]
     seats.difference_update(kept)
-    joiners = [member for member in _seats(field, chosen) if member in seats]
+    joiners = [member for member in offered if member in seats]
     if not kept:
         # Every holder is on its way out. They stay for one more roster, to hand the state over.
         kept = [member for member in lineup.members if _holds(field, member)]

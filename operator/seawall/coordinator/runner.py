@@ -1,32 +1,42 @@
-"""Drives one job's state machine from the event loop, and keeps its rendezvous values."""
+"""Drives one job's state machine from the event loop, a slice of time at once."""
 
 import asyncio
+import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from seawall.coordinator import summary
-from seawall.coordinator.facts import Rules
+from seawall.coordinator.facts import PodFact, Rules
+from seawall.coordinator.lines import SHORTEST_SLICE_SECONDS, Line, Share
 from seawall.coordinator.machine import Machine
+from seawall.coordinator.rendezvous import Rendezvous
 from seawall.coordinator.report import Record
 from seawall.protocol import wire
-from seawall.protocol.control import Get, Put
+from seawall.protocol.control import Get, Orders, Put
 
 MESSAGES_PER_SECOND = 200
 MESSAGE_BURST = 4000
-UNREAD_LIMIT_BYTES = 4 << 20
-RENDEZVOUS_BYTES_PER_RANK = 64 << 10
+_BYTES_PER_MESSAGE = 2 << 10  # a longer one counts as several
+_RETRY_SECONDS = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class TooMuch(wire.ProtocolError):
+    """An agent is over its allowance."""
 
 
 class Allowance:
-    """A token bucket for one connection."""
+    """A token bucket for one pod. A new connection does not refill it."""
 
     def __init__(self, now: float) -> None:
         self._left, self._at = float(MESSAGE_BURST), now
 
-    def take(self, now: float, *, cost: float) -> bool:
-        self._left = min(MESSAGE_BURST, self._left + (now - self._at) * MESSAGES_PER_SECOND) - cost
-        self._at = now
-        return self._left >= 0
+    def take(self, now: float, *, cost: float) -> None:
+        self._left, self._at = min(MESSAGE_BURST, self._left + (now - self._at) * MESSAGES_PER_SECOND), now
+        if self._left < cost:
+            raise TooMuch("the agent sends more messages than any agent needs to")
+        self._left -= cost
 
 
 class Runner:
@@ -34,73 +44,115 @@ class Runner:
         self, rules: Rules, record: Record, now: Callable[[], float], on_change: Callable[[], None]
     ) -> None:
         self.machine = Machine(rules, record, now())
-        self.writers: dict[str, asyncio.StreamWriter] = {}
+        self.lines: dict[str, Line] = {}
+        self.share = Share()
         self._now, self._on_change = now, on_change
+        self._loop = asyncio.get_running_loop()
         self._stopped = False
+        self._news = False  # an event awaits its pass
         self._timer: asyncio.TimerHandle | None = None
         self._rested_at = 0.0
         self._shown: object = None
-        self._roster = 0
-        self._values: dict[str, str] = {}
-        self._value_bytes = 0
-        self._askers: dict[str, set[str]] = {}
+        self._allowances: dict[str, Allowance] = {}
+        self._unsent: dict[str, Orders] = {}
+        self._rendezvous = Rendezvous(0, 0)
 
     def stop(self) -> None:
         self._stopped = True
         if self._timer:
             self._timer.cancel()
-        for writer in self.writers.values():
-            writer.transport.abort()
+        for line in list(self.lines.values()):
+            line.close()
 
-    def connect(self, pod: str, writer: asyncio.StreamWriter) -> None:
-        if old := self.writers.get(pod):
-            old.transport.abort()
-        self.writers[pod] = writer
+    def observe(self, rules: Rules, pods: Sequence[PodFact], roster_ceiling: int) -> None:
+        if self.machine.observe(rules, pods, roster_ceiling, self._now()) or self._news:
+            self.advance()
+
+    def connect(self, pod: str, line: Line) -> None:
+        old, self.lines[pod] = self.lines.get(pod), line
+        if old:
+            old.close()
+        self._unsent.pop(pod, None)
+        self._allowances.setdefault(pod, Allowance(self._now()))
         self.machine.connect(pod, self._now())
+        self._note_news()
 
-    def disconnect(self, pod: str, writer: asyncio.StreamWriter) -> None:
-        if self.writers.get(pod) is writer:
-            del self.writers[pod]
+    def disconnect(self, pod: str, line: Line) -> None:
+        if self.lines.get(pod) is line:
+            del self.lines[pod]
             self.machine.disconnect(pod)
-            self._schedule(0)
+            self._note_news()
 
-    def cost(self, message: object) -> float:
-        """Forming a gloo group takes one Get for each peer."""
-        return 1 / max(1, len(self.machine.job.lineup.members)) if isinstance(message, Get) else 1
-
-    def hear(self, pod: str, message: object) -> None:
-        if isinstance(message, Put | Get):
+    def hear(self, pod: str, frame: bytes) -> None:
+        """Raises ProtocolError."""
+        now, allowance = self._now(), self._allowances[pod]
+        if len(frame) > _BYTES_PER_MESSAGE:
+            allowance.take(now, cost=len(frame) / _BYTES_PER_MESSAGE)
+        message = wire.decode(frame)
+        # Forming a gloo group can take one Get for each peer.
+        peers = len(self.machine.job.lineup.members) if isinstance(message, Get) else 1
+        allowance.take(now, cost=1 / max(1, peers))
+        if isinstance(message, (Put, Get)):
             self._meet(pod, message)
-        elif self.machine.hear(pod, message, self._now()):
-            self._schedule(0)
+        elif self.machine.hear(pod, message, now):
+            self._note_news()
 
-    def tick(self, stood_still_seconds: float) -> None:
-        if stood_still_seconds:
-            self.machine.excuse(stood_still_seconds)
-        self._schedule(0)
+    def _note_news(self) -> None:
+        if not self._news:
+            self._news = True
+            self._schedule(0)
 
     def _schedule(self, delay_seconds: float) -> None:
         """A large job rests between passes for longer than a pass takes, so it cannot crowd out others."""
-        loop = asyncio.get_running_loop()
-        when = max(loop.time() + delay_seconds, self._rested_at)
+        when = max(self._loop.time() + delay_seconds, self._rested_at)
         if self._stopped or (self._timer and self._timer.when() <= when):
             return
         if self._timer:
             self._timer.cancel()
-        self._timer = loop.call_at(when, self.advance)
+        self._timer = self._loop.call_at(when, self._wake)
+
+    def _wake(self) -> None:
+        self._timer = None
+        if self._unsent:
+            self._schedule(SHORTEST_SLICE_SECONDS)  # the agents' answers to them are still to come
+        elif not self._news and (early_seconds := self.machine.deadline - self._now()) > 0:
+            self._schedule(early_seconds)
+        else:
+            self.advance()
 
     def advance(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer, started = None, time.thread_time()
+        self._timer, self._news, started = None, False, time.thread_time()
         if self._stopped:
             return
-        for pod, orders in self.machine.advance(self._now()):
-            self._send(pod, orders)
-        self._notify()
-        self._rested_at = asyncio.get_running_loop().time() + 2 * (time.thread_time() - started)
-        if (deadline := self.machine.deadline) is not None and deadline > self._now():
-            self._schedule(deadline - self._now())
+        try:
+            self._unsent.update(self.machine.advance(self._now()))
+            self._notify()
+        except Exception:  # whatever is wrong with this job, it must not be left without a timer
+            log.exception("A pass of the coordinator failed")
+            self._rested_at = self._loop.time() + _RETRY_SECONDS
+            self._note_news()
+        else:
+            self._rested_at = self._loop.time() + 2 * (time.thread_time() - started)
+            self._schedule(self.machine.deadline - self._now())
+        if not self.share.held:
+            self._send_orders()
+
+    def _send_orders(self) -> None:
+        """Other jobs get their turns between slices. This one's lines wait until all have their orders."""
+        until = time.monotonic() + SHORTEST_SLICE_SECONDS
+        try:
+            for pod in list(self._unsent):
+                orders = self._unsent.pop(pod)
+                if line := self.lines.get(pod):
+                    line.send(wire.encode(orders))
+                if time.monotonic() > until:
+                    break
+        finally:
+            self.share.held = bool(self._unsent)
+            if self._unsent:
+                self._loop.call_soon(self._send_orders)
 
     def _notify(self) -> None:
         job = self.machine.job
@@ -116,32 +168,18 @@ class Runner:
         )
         if shown != self._shown:
             self._shown = shown
+            for pod in self._allowances.keys() - job.workers.keys():
+                del self._allowances[pod]
             self._on_change()
-
-    def _send(self, pod: str, message: object) -> None:
-        writer = self.writers.get(pod)
-        if writer and not writer.is_closing():
-            writer.write(wire.encode(message))
-            if writer.transport.get_write_buffer_size() > UNREAD_LIMIT_BYTES:
-                writer.transport.abort()
 
     def _meet(self, pod: str, message: Put | Get) -> None:
         """Only members of the present roster take part; whatever carries another number is refused."""
         lineup = self.machine.job.lineup
         if message.roster != lineup.number or pod not in lineup.ranks:
             return
-        if self._roster != lineup.number:
-            self._roster, self._values, self._askers, self._value_bytes = lineup.number, {}, {}, 0
-        if isinstance(message, Get) and message.key in self._values:
-            self._send(pod, Put(message.roster, message.key, self._values[message.key]))
-            return
-        if isinstance(message, Put):
-            self._value_bytes += len(message.key) + len(message.value)
-            self._values[message.key] = message.value
-            for asker in self._askers.pop(message.key, ()):
-                self._send(asker, message)
-        else:
-            self._value_bytes += 0 if message.key in self._askers else len(message.key) + 256
-            self._askers.setdefault(message.key, set()).add(pod)
-        if self._value_bytes > RENDEZVOUS_BYTES_PER_RANK * len(lineup.members):
-            raise wire.ProtocolError("the roster's rendezvous values are over their limit")
+        if self._rendezvous.roster != lineup.number:
+            self._rendezvous = Rendezvous(lineup.number, len(lineup.members))
+        meeting = self._rendezvous
+        for asker, frames in meeting.put(message) if isinstance(message, Put) else meeting.get(pod, message):
+            if line := self.lines.get(asker):
+                line.send(frames)

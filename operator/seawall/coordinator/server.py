@@ -1,25 +1,47 @@
 """The coordinator's I/O: agents' connections and timers, around one pure state machine per job."""
 
 import asyncio
-import contextlib
 import logging
+import math
 import ssl
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 
 from seawall.coordinator import summary
 from seawall.coordinator.facts import Identity, PodFact, Rules, Unauthenticated
+from seawall.coordinator.lines import Line, Switchboard
 from seawall.coordinator.report import Announcement, Record, Report
-from seawall.coordinator.runner import Allowance, Runner
+from seawall.coordinator.runner import Runner, TooMuch
 from seawall.protocol import wire
 from seawall.protocol.control import Hello, Rejected, Welcome
 
 TICK_SECONDS = 0.25
 GREETING_SECONDS = 10
+CROWD_PER_TICK = 5  # agents admitted
 HELLO_LIMIT_BYTES = 16 << 10
 
 log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Call:
+    """Hands what comes over one pod's line to its job."""
+
+    runner: Runner
+    pod: str
+    line: Line
+    on_refusal: Callable[[Line, Exception], None]
+
+    def hear(self, frame: bytes) -> None:
+        self.runner.hear(self.pod, frame)
+
+    def refuse(self, error: wire.ProtocolError) -> None:
+        self.on_refusal(self.line, error)
+
+    def hang_up(self) -> None:
+        self.runner.disconnect(self.pod, self.line)
 
 
 class Coordinator:
@@ -35,43 +57,50 @@ class Coordinator:
         self.refusals: Counter[str] = Counter()  # connections refused or cut, by reason
         self._authenticate, self._on_change = authenticate, on_change
         self._runners: dict[str, Runner] = {}
-        self._writers: set[asyncio.StreamWriter] = set()
-        self._server: asyncio.Server | None = None
+        self._board: Switchboard | None = None
+        self._tls: ssl.SSLContext | None = None
+        self._greetings: dict[asyncio.Task[None], Line] = {}
         self._ticker: asyncio.Task[None] | None = None
         self._epoch = time.time() - time.monotonic()
+        self._awake_at = math.inf
+        self._admitted = 0  # in this tick
 
     @property
     def connections(self) -> int:
-        return sum(len(runner.writers) for runner in self._runners.values())
+        return sum(len(runner.lines) for runner in self._runners.values())
 
     def _now(self) -> float:
-        """Reads like the wall clock, but never jumps."""
-        return self._epoch + time.monotonic()
+        """Reads like the wall clock, but never jumps. Jobs are first told of any standstill."""
+        now = time.monotonic()
+        late, self._awake_at = now - self._awake_at - TICK_SECONDS, now
+        if late > TICK_SECONDS:
+            for runner in self._runners.values():
+                runner.machine.excuse(late)
+        return self._epoch + now
 
     async def start(self, host: str, port: int, tls: ssl.SSLContext | None) -> int:
         """Listens, and returns the port."""
-        self._server = await asyncio.start_server(
-            self._serve,
-            host,
-            port,
-            ssl=tls,
-            ssl_handshake_timeout=GREETING_SECONDS if tls else None,
-            backlog=4096,
-        )
+        self._board, self._tls = Switchboard(), tls
+        try:
+            port = self._board.listen(host, port, self._take_call)
+        except OSError:
+            self._board.close()
+            raise
         self._ticker = asyncio.create_task(self._tick())
-        return int(self._server.sockets[0].getsockname()[1])
+        return port
 
     async def close(self) -> None:
         """Stops judging, then closes every connection. Agents train on and reconnect."""
         for runner in self._runners.values():
             runner.stop()
-        if self._server:
-            self._server.close()
-        for writer in self._writers:
-            writer.transport.abort()
-        if self._ticker:
-            self._ticker.cancel()
-            await asyncio.wait([self._ticker])
+        if self._board:
+            self._board.close()
+        lines, tasks = list(self._greetings.values()), [*self._greetings, *filter(None, [self._ticker])]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        for line in lines:
+            line.close()
 
     def adopt(self, job_uid: str, rules: Rules, record: Record) -> None:
         """Takes a job on. New rosters are numbered above `record.roster`."""
@@ -80,9 +109,11 @@ class Coordinator:
 
     def update(self, job_uid: str, rules: Rules, pods: Sequence[PodFact], *, roster_ceiling: int) -> None:
         """No roster is numbered above `roster_ceiling`, which the caller has stored durably."""
-        runner = self._runners[job_uid]
-        runner.machine.observe(rules, pods, roster_ceiling, self._now())
-        runner.advance()
+        self._runners[job_uid].observe(rules, pods, roster_ceiling)
+
+    def introduce(self, job_uid: str, pod: PodFact) -> None:
+        """Adds one pod to those of the latest `update`."""
+        self._runners[job_uid].machine.introduce(pod, self._now())
 
     def report(self, job_uid: str) -> Report:
         return summary.report(self._runners[job_uid].machine.job)
@@ -103,34 +134,49 @@ class Coordinator:
             runner.stop()
 
     async def _tick(self) -> None:
+        """Reads the clock often enough that a longer gap shows a standstill."""
         while True:
-            due = time.monotonic() + TICK_SECONDS
+            began, self._admitted = self._now(), 0
             await asyncio.sleep(TICK_SECONDS)
-            late = time.monotonic() - due
-            for runner in list(self._runners.values()):
-                runner.tick(late if late > TICK_SECONDS else 0)
+            if self._admitted >= CROWD_PER_TICK:
+                seconds = self._now() - began
+                for runner in self._runners.values():
+                    runner.machine.allow_for_queue(seconds)
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._writers.add(writer)
+    def _take_call(self, line: Line) -> None:
+        task = asyncio.create_task(self._admit(line))
+        self._greetings[task] = line
+        task.add_done_callback(self._greetings.pop)
+
+    async def _admit(self, line: Line) -> None:
+        runner = None
         try:
             async with asyncio.timeout(GREETING_SECONDS):
-                identity = await self._greet(reader)
+                identity = await self._greet(line)
             if runner := self._runners.get(identity.job_uid):  # otherwise the agent tries again
-                writer.write(wire.encode(Welcome(wire.VERSION)))
-                await self._listen(runner, identity.pod, reader, writer)
+                line.send(wire.encode(Welcome(wire.VERSION)))
+                self._admitted += 1
+                runner.connect(identity.pod, line)
+                line.attach(_Call(runner, identity.pod, line, self._refuse), runner.share)
         except (Unauthenticated, wire.ProtocolError) as error:
-            self.refusals[error.reason if isinstance(error, Unauthenticated) else "malformed"] += 1
-            log.warning("Refused an agent at %s: %r", writer.get_extra_info("peername"), str(error))
-            writer.write(wire.encode(Rejected(str(error))))
+            self._refuse(line, error)
         except (OSError, EOFError):
             pass
         finally:
-            self._writers.discard(writer)
-            with contextlib.suppress(OSError, RuntimeError):
-                writer.close()
+            if runner is None:
+                line.close()
 
-    async def _greet(self, reader: asyncio.StreamReader) -> Identity:
-        hello = await wire.receive(reader, limit_bytes=HELLO_LIMIT_BYTES)
+    def _refuse(self, line: Line, error: Exception) -> None:
+        if isinstance(error, Unauthenticated):
+            self.refusals[error.reason] += 1
+        else:
+            self.refusals["rate" if isinstance(error, TooMuch) else "malformed"] += 1
+        log.warning("Refused an agent at %s: %r", line.peer, str(error))
+        line.send(wire.encode(Rejected(str(error))))
+        line.close()
+
+    async def _greet(self, line: Line) -> Identity:
+        hello = wire.decode(await line.greeting(self._tls, limit_bytes=HELLO_LIMIT_BYTES))
         if not isinstance(hello, Hello) or not hello.token:
             raise Unauthenticated("missing", "the connection must begin with a service-account token")
         if not wire.OLDEST_VERSION <= hello.version <= wire.VERSION:
@@ -140,19 +186,3 @@ class Coordinator:
                 f"{wire.VERSION}. Delete the pod, so that it is made again with this operator's agent",
             )
         return await self._authenticate(hello.token)
-
-    async def _listen(
-        self, runner: Runner, pod: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
-        runner.connect(pod, writer)
-        allowance = Allowance(self._now())
-        try:
-            while True:
-                message = await wire.receive(reader, limit_bytes=wire.REMOTE_LIMIT_BYTES)
-                if not allowance.take(self._now(), cost=runner.cost(message)):
-                    raise Unauthenticated("rate", "the agent sends more messages than any agent needs to")
-                if runner.writers.get(pod) is not writer:
-                    return
-                runner.hear(pod, message)
-        finally:
-            runner.disconnect(pod, writer)

@@ -25,12 +25,13 @@ def judge_stalls(job: JobState) -> None:
     timeout = job.rules.worker_timeout_seconds
     quiet = [w for w in members if w.connected and job.now - losses.last_sign_of_life(job, w) > timeout / 2]
     if quiet:
-        heard = [worker for worker in members if worker.present and worker not in quiet]
+        unheard = {worker.pod for worker in quiet}
+        heard = [worker for worker in members if worker.present and worker.pod not in unheard]
         if heard and job.now - job.heard_out_at > timeout / 10:
             _open(job, heard[:2], quiet, stacks=False)
     elif job.fruitless_rosters >= FRUITLESS_ROSTERS:
         _open(job, members, members, stacks=False)
-    elif job.now - job.heard_out_at > timeout and (ranks := _ranks(job)):
+    elif job.now - job.heard_out_at > timeout and _recent_work(job) is None and (ranks := _ranks(job)):
         idle = _idle_seconds(job, ranks)
         if idle > _allowance(job, ranks):
             _open(job, list({worker.pod: worker for worker, _, _ in ranks}.values()), members, stacks=True)
@@ -40,6 +41,18 @@ def judge_stalls(job: JobState) -> None:
             and (job.mode is Mode.RESTART or all(r[2].waiting for r in ranks))
         ):
             _open(job, members, members, stacks=False)
+
+
+def _recent_work(job: JobState) -> float | None:
+    """The usual case, told cheaply: when the leader showed progress, if that is within every limit."""
+    if not job.lineup.members or (trainer := job.survey().trainer(job.lineup.members[0])) is None:
+        return None
+    rules, worker = job.rules, job.workers[job.lineup.members[0].pod]
+    if not (worker.present and trainer.seat and not trainer.exit and trainer.id in worker.beats):
+        return None
+    age = worker.age(worker.beats[trainer.id].work_age, job.now)
+    limit = min(rules.worker_timeout_seconds, rules.hang_timeout_seconds, rules.startup_timeout_seconds)
+    return job.now - age if age is not None and age < limit else None
 
 
 def _ranks(job: JobState) -> list[Rank]:
@@ -58,9 +71,19 @@ def _ranks(job: JobState) -> list[Rank]:
     return [] if resting and all(beat.waiting or beat.busy for _, _, beat in ranks) else ranks
 
 
+def last_work(job: JobState) -> float | None:
+    """A time since which some rank has shown progress of any kind. None where no step is due."""
+    if (recent := _recent_work(job)) is not None:
+        return recent
+    ranks = _ranks(job)
+    return job.now - _workless_seconds(job, ranks) if ranks else None
+
+
 def _idle_seconds(job: JobState, ranks: list[Rank]) -> float:
-    if any(beat.busy for _, _, beat in ranks):
-        return 0
+    return 0 if any(beat.busy for _, _, beat in ranks) else _workless_seconds(job, ranks)
+
+
+def _workless_seconds(job: JobState, ranks: list[Rank]) -> float:
     ages = [age for worker, _, beat in ranks if (age := worker.age(beat.work_age, job.now)) is not None]
     return min([*ages, job.now - job.lineup.issued_at])
 
@@ -187,7 +210,7 @@ def _judge_failing_group(job: JobState) -> None:
     survey = job.survey()
     for member in reversed(job.lineup.members):
         if (trainer := survey.trainer(member)) and member.pod in job.workers:
-            errors = {each.standpoint.error for each in survey.trainers() if each.standpoint.error}
+            errors = {each.standpoint.error for each in survey.trainers if each.standpoint.error}
             evidence = "\n".join(sorted(errors)) or (trainer.exit.evidence if trainer.exit else "")
             message = f"saw its process group fail {FRUITLESS_ROSTERS} times in a row, though no worker died"
             worker = job.workers[member.pod]

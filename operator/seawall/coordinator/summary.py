@@ -1,13 +1,14 @@
 """Views of a job's state: orders for each agent, and the report for the controller."""
 
-from dataclasses import replace
+from dataclasses import dataclass
 
 from seawall.coordinator import incidents, losses, progress, rosters
+from seawall.coordinator.facts import Rules
 from seawall.coordinator.report import Activity, Record, Report, SavePlan, Standing, WorkerView
-from seawall.coordinator.rosters import Field
+from seawall.coordinator.rosters import Lineup
 from seawall.coordinator.state import JobState
 from seawall.coordinator.workers import Worker
-from seawall.protocol.control import Orders, Roster, Stage, Tuning
+from seawall.protocol.control import Inquiry, Orders, Roster, Stage, Tuning
 from seawall.protocol.terms import Cause, Mode
 from seawall.reliability import intervals
 
@@ -41,25 +42,58 @@ def tuning(job: JobState) -> Tuning:
     )
 
 
-def orders_for(job: JobState, survey: Field, worker: Worker, settings: Tuning) -> Orders:
-    hearing = job.hearing
+@dataclass(frozen=True)
+class Briefing:
+    """All that orders depend on, but for each worker's `particulars`."""
+
+    mode: Mode | None
+    rules: Rules
+    restarts: int
+    lineup: Lineup | None  # None while the agents are gathering
+    established: int
+    released: int
+    inquiry: Inquiry | None
+    witnesses: frozenset[str]
+    tuning: Tuning
+    exit_status: int | None
+
+
+def briefing(job: JobState) -> Briefing:
+    return Briefing(
+        mode=job.mode,
+        rules=job.rules,
+        restarts=job.log.count if job.mode is not Mode.IN_PLACE else 0,
+        lineup=None if job.gathering else job.lineup,
+        established=job.established,
+        released=job.released,
+        inquiry=job.hearing.inquiry if job.hearing else None,
+        witnesses=job.hearing.witnesses if job.hearing else frozenset(),
+        tuning=tuning(job),
+        exit_status=job.exit_status,
+    )
+
+
+def particulars(worker: Worker) -> object:
+    """All that `orders_for` reads of a worker. It costs far less to compare than orders do to build."""
+    return worker.state, worker.fact, worker.index, worker.notice, tuple(worker.restart), worker.retired
+
+
+def orders_for(job: Briefing, worker: Worker) -> Orders:
+    lineup = job.lineup
+    regroups = job.mode is Mode.IN_PLACE
     return Orders(
         mode=job.mode,
         index=worker.index or 0,
         max_workers=job.rules.max_workers,
-        restarts=job.log.count if job.mode is not Mode.IN_PLACE else 0,
+        restarts=job.restarts,
         max_restarts=job.rules.max_restarts,
-        roster=None if job.gathering else _roster_for(job, worker),
+        roster=_roster_for(lineup, job.mode or Mode.PLAIN, worker) if lineup else None,
         released=job.released,
         notice=worker.notice,
         restart=tuple(sorted(worker.restart)),
-        discard=tuple(
-            trainer.id
-            for local_rank, trainer in enumerate(worker.trainers)
-            if not job.gathering and rosters.is_stale(survey, worker, local_rank)
-        ),
-        inquiry=hearing.inquiry if hearing and worker.pod in hearing.witnesses else None,
-        tuning=settings,
+        discard=rosters.stale_trainers(lineup, job.established, worker) if lineup and regroups else (),
+        inquiry=job.inquiry if worker.pod in job.witnesses else None,
+        tuning=job.tuning,
         node_label=_node_label(worker),
         exit_status=1 if worker.retired and job.exit_status is None else job.exit_status,
     )
@@ -71,27 +105,22 @@ def _node_label(worker: Worker) -> str | None:
     return None if wanted is None or labels is None else labels.get(wanted, "")
 
 
-def _roster_for(job: JobState, worker: Worker) -> Roster:
-    lineup = job.lineup
-    roster = Roster(
+def _roster_for(lineup: Lineup, mode: Mode, worker: Worker) -> Roster:
+    ranks = lineup.ranks.get(worker.pod, {})
+    slots = range(len(worker.trainers) if ranks else 0)
+    master_host, master_port = lineup.master if ranks else ("", 0)
+    return Roster(
         number=lineup.number,
-        mode=job.effective_mode,
+        mode=mode,
         interrupts_below=lineup.interrupts_below,
         world_size=len(lineup.members),
         workers=len(lineup.ranks),
         paused=lineup.paused,
-    )
-    ranks = lineup.ranks.get(worker.pod)
-    if not ranks:
-        return roster
-    slots = range(len(worker.trainers))
-    return replace(
-        roster,
-        ranks=tuple(ranks.get(slot) for slot in slots),
+        ranks=tuple(map(ranks.get, slots)),
         trainers=tuple(lineup.members[ranks[slot]].trainer or 0 if slot in ranks else 0 for slot in slots),
-        worker_rank=lineup.worker_ranks[worker.pod],
-        master_host=lineup.master[0],
-        master_port=lineup.master[1],
+        worker_rank=lineup.worker_ranks.get(worker.pod, 0),
+        master_host=master_host,
+        master_port=master_port,
     )
 
 

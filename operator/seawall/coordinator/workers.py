@@ -25,6 +25,7 @@ class Worker:
     judged: set[int] = field(default_factory=set)  # trainers whose exit has been dealt with
     restart: set[int] = field(default_factory=set)
     sent: Orders | None = None
+    briefed: object = None  # its particulars, when `sent` was last checked
 
     notice: str | None = None
     lost_at: float | None = None

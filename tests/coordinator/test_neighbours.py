@@ -1,0 +1,169 @@
+"""One job's trouble beside another's lost worker, on the real coordinator and real sockets."""
+
+import asyncio
+import contextlib
+import ssl
+from collections import Counter
+
+import pytest
+
+from seawall.controller import tls
+from seawall.coordinator import lines
+from seawall.coordinator.facts import Identity, PodFact, Rules
+from seawall.coordinator.machine import Machine
+from seawall.coordinator.report import Record
+from seawall.coordinator.server import Coordinator
+from seawall.protocol import wire
+from seawall.protocol.control import Get, Heartbeat, Hello, Orders, Put, Rejected, Seeded, Welcome
+from seawall.protocol.settings import COORDINATOR_SERVER_NAME
+from tests.coordinator.simulation import Agent
+
+PATIENCE_SECONDS = 120
+
+
+class Pod:
+    def __init__(self, name, reader, writer):
+        self.name, self.reader, self.writer = name, reader, writer
+
+    def send(self, *messages):
+        self.writer.write(b"".join(map(wire.encode, messages)))
+
+    async def hears(self, wanted):
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            while not wanted(message := await wire.receive(self.reader, limit_bytes=1 << 20)):
+                pass
+        return message
+
+    async def roster(self, size):
+        orders = await self.hears(
+            lambda m: isinstance(m, Orders) and m.roster and m.roster.world_size == size
+        )
+        return orders.roster
+
+
+class Site:
+    """A coordinator whose pods' tokens are their names."""
+
+    def __init__(self):
+        self.on_change, self.pods, self._certificate = lambda job: None, [], tls.issue()
+        self.coordinator = Coordinator(authenticate=self._identify, on_change=lambda job: self.on_change(job))
+
+    async def _identify(self, token):
+        return Identity(token.partition("-")[0], token)
+
+    async def open(self):
+        self._port = await self.coordinator.start("127.0.0.1", 0, self._certificate.server_context())
+
+    async def call(self, name):
+        context = ssl.create_default_context(cadata=self._certificate.authority)
+        streams = await asyncio.open_connection(
+            "127.0.0.1", self._port, ssl=context, server_hostname=COORDINATOR_SERVER_NAME
+        )
+        self.pods.append(pod := Pod(name, *streams))
+        pod.send(Hello(wire.VERSION, name))
+        await pod.hears(lambda message: isinstance(message, Welcome))
+        return pod
+
+    async def job(self, name, size):
+        """Returns its pods once they are in one roster and hold the state."""
+        rules = Rules(min_workers=size, max_workers=size, worker_timeout_seconds=3600)
+        facts = [PodFact(f"{name}-{index}", running=True) for index in range(size)]
+        self.coordinator.adopt(name, rules, Record())
+        self.coordinator.update(name, rules, facts, roster_ceiling=1000)
+        pods = [await self.call(fact.name) for fact in facts]
+        for pod in pods:
+            pod.send(Agent(pod.name).state())
+        for pod in pods:
+            agent, roster = Agent(pod.name), await pod.roster(size)
+            agent.hear(Orders(roster=roster))
+            agent.stand(holds=True, settled=roster.number)
+            pod.send(agent.state(), Put(1, "ready/" + pod.name, ""), Get(1, "ready/" + pod.name))
+            await pod.hears(lambda message: isinstance(message, Put))
+        return pods
+
+
+@pytest.fixture
+async def site():
+    opened = Site()
+    await opened.open()
+    yield opened
+    await opened.coordinator.close()
+    for pod in opened.pods:
+        pod.writer.transport.abort()
+
+
+async def test_a_roster_does_not_wait_for_what_another_job_sent_before_the_loss(site, monkeypatch):
+    noisy, (victim, survivor) = await site.job("noisy", 20), await site.job("calm", 2)
+    heard, hear, heard_by_then = Counter(), Machine.hear, []
+
+    def counted(machine, pod, message, now):
+        heard[type(message)] += 1
+        return hear(machine, pod, message, now)
+
+    monkeypatch.setattr(Machine, "hear", counted)
+    site.on_change = lambda job: job == "calm" and heard_by_then.append(heard[Seeded])
+    flood = wire.encode(Seeded(0, None)) * 3000  # within each pod's allowance
+    for pod in noisy:
+        pod.writer.write(flood)
+    victim.writer.transport.abort()
+
+    await survivor.roster(1)
+    assert heard_by_then[0] < 20 * 3000 / 2
+
+
+async def test_a_job_whose_passes_and_messages_raise_errors_stops_no_other_and_recovers(site, monkeypatch):
+    broken, (victim, survivor) = await site.job("broken", 2), await site.job("calm", 2)
+    failed = asyncio.Event()
+
+    def failing(method):
+        def call(machine, *arguments):
+            if "broken-0" in machine.job.workers:
+                if method.__name__ == "advance":
+                    failed.set()
+                raise ZeroDivisionError
+            return method(machine, *arguments)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Machine, "hear", failing(Machine.hear))
+        patch.setattr(Machine, "advance", failing(Machine.advance))
+        broken[0].send(Heartbeat())
+        await asyncio.wait_for(failed.wait(), PATIENCE_SECONDS)
+        victim.writer.transport.abort()
+        await survivor.roster(1)
+    await broken[1].roster(1)
+
+
+async def test_an_agent_that_never_reads_is_cut_off_and_one_that_reads_late_gets_everything(site):
+    deaf, slow = await site.job("job", 2)
+    value = Put(1, "all/0", "x" * 100_000)
+    slow.send(value, Get(1, value.key))
+    await slow.hears(value.__eq__)
+
+    slow.writer.transport.pause_reading()
+    count = lines.UNREAD_LIMIT_BYTES // 2 // len(value.value)
+    slow.send(*[Get(1, value.key)] * count)
+    deaf.writer.transport.pause_reading()
+    deaf.send(*[Get(1, value.key)] * 2000)
+    async with asyncio.timeout(PATIENCE_SECONDS):
+        while site.coordinator.connections == 2:
+            await asyncio.sleep(0.01)
+    slow.writer.transport.resume_reading()
+    assert [each.pod for each in site.coordinator.report("job").workers.values() if each.connected] == [
+        slow.name
+    ]
+    for _ in range(count):
+        await slow.hears(value.__eq__)
+
+
+async def test_long_messages_use_up_the_allowance_and_a_new_connection_does_not_refill_it(site, monkeypatch):
+    monkeypatch.setattr("seawall.coordinator.runner.MESSAGES_PER_SECOND", 0)
+    (pod,) = await site.job("job", 1)
+    long = Put(0, "stale", "x" * 200_000)
+    for refusals, count in enumerate((50, 1), start=1):
+        pod.send(*[long] * count)
+        with contextlib.suppress(OSError, EOFError):
+            await pod.hears(lambda message: isinstance(message, Rejected))
+        assert site.coordinator.refusals == {"rate": refusals}
+        pod = await site.call(pod.name)
