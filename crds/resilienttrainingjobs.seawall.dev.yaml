@@ -243,7 +243,7 @@ spec:
                     pattern: ^https?://
                 x-kubernetes-validations:
                 - message: spec.recovery.maxMemory must be an amount of memory, such as 64Gi
-                  rule: '!has(self.maxMemory) || (type(self.maxMemory) == int ? self.maxMemory >= 0 : self.maxMemory.matches(''^[0-9]+([.][0-9]+)?([KMGTP]i|[kMGTP])?$''))'
+                  rule: '!has(self.maxMemory) || (type(self.maxMemory) == int ? self.maxMemory >= 0 : self.maxMemory.matches(''^[0-9]{1,20}([.][0-9]{1,20})?([KMGTP]i|[kMGTP])?$''))'
                 - message: spec.recovery.cloudNoticesUrl needs spec.recovery.cloudNotices to name the cloud
                   rule: '!has(self.cloudNoticesUrl) || has(self.cloudNotices)'
                 default: {}
@@ -336,10 +336,138 @@ spec:
                               type: array
                               items:
                                 type: string
+                            env:
+                              x-kubernetes-preserve-unknown-fields: true
+                            envFrom:
+                              x-kubernetes-preserve-unknown-fields: true
+                            image:
+                              x-kubernetes-preserve-unknown-fields: true
+                            imagePullPolicy:
+                              x-kubernetes-preserve-unknown-fields: true
+                            lifecycle:
+                              x-kubernetes-preserve-unknown-fields: true
+                            livenessProbe:
+                              x-kubernetes-preserve-unknown-fields: true
+                            ports:
+                              x-kubernetes-preserve-unknown-fields: true
+                            readinessProbe:
+                              x-kubernetes-preserve-unknown-fields: true
+                            resizePolicy:
+                              x-kubernetes-preserve-unknown-fields: true
+                            resources:
+                              x-kubernetes-preserve-unknown-fields: true
+                            restartPolicy:
+                              x-kubernetes-preserve-unknown-fields: true
+                            restartPolicyRules:
+                              x-kubernetes-preserve-unknown-fields: true
+                            securityContext:
+                              x-kubernetes-preserve-unknown-fields: true
+                            startupProbe:
+                              x-kubernetes-preserve-unknown-fields: true
+                            stdin:
+                              x-kubernetes-preserve-unknown-fields: true
+                            stdinOnce:
+                              x-kubernetes-preserve-unknown-fields: true
+                            terminationMessagePath:
+                              x-kubernetes-preserve-unknown-fields: true
+                            terminationMessagePolicy:
+                              x-kubernetes-preserve-unknown-fields: true
+                            tty:
+                              x-kubernetes-preserve-unknown-fields: true
+                            volumeDevices:
+                              x-kubernetes-preserve-unknown-fields: true
+                            volumeMounts:
+                              x-kubernetes-preserve-unknown-fields: true
+                            workingDir:
+                              x-kubernetes-preserve-unknown-fields: true
                           required:
                           - name
                           x-kubernetes-preserve-unknown-fields: true
                         maxItems: 64
+                      activeDeadlineSeconds:
+                        x-kubernetes-preserve-unknown-fields: true
+                      affinity:
+                        x-kubernetes-preserve-unknown-fields: true
+                      automountServiceAccountToken:
+                        x-kubernetes-preserve-unknown-fields: true
+                      dnsConfig:
+                        x-kubernetes-preserve-unknown-fields: true
+                      dnsPolicy:
+                        x-kubernetes-preserve-unknown-fields: true
+                      enableServiceLinks:
+                        x-kubernetes-preserve-unknown-fields: true
+                      ephemeralContainers:
+                        x-kubernetes-preserve-unknown-fields: true
+                      evictionResponders:
+                        x-kubernetes-preserve-unknown-fields: true
+                      hostAliases:
+                        x-kubernetes-preserve-unknown-fields: true
+                      hostIPC:
+                        x-kubernetes-preserve-unknown-fields: true
+                      hostNetwork:
+                        x-kubernetes-preserve-unknown-fields: true
+                      hostPID:
+                        x-kubernetes-preserve-unknown-fields: true
+                      hostUsers:
+                        x-kubernetes-preserve-unknown-fields: true
+                      hostname:
+                        x-kubernetes-preserve-unknown-fields: true
+                      hostnameOverride:
+                        x-kubernetes-preserve-unknown-fields: true
+                      imagePullSecrets:
+                        x-kubernetes-preserve-unknown-fields: true
+                      initContainers:
+                        x-kubernetes-preserve-unknown-fields: true
+                      nodeName:
+                        x-kubernetes-preserve-unknown-fields: true
+                      nodeSelector:
+                        x-kubernetes-preserve-unknown-fields: true
+                      os:
+                        x-kubernetes-preserve-unknown-fields: true
+                      overhead:
+                        x-kubernetes-preserve-unknown-fields: true
+                      preemptionPolicy:
+                        x-kubernetes-preserve-unknown-fields: true
+                      priority:
+                        x-kubernetes-preserve-unknown-fields: true
+                      priorityClassName:
+                        x-kubernetes-preserve-unknown-fields: true
+                      readinessGates:
+                        x-kubernetes-preserve-unknown-fields: true
+                      resourceClaims:
+                        x-kubernetes-preserve-unknown-fields: true
+                      resources:
+                        x-kubernetes-preserve-unknown-fields: true
+                      restartPolicy:
+                        x-kubernetes-preserve-unknown-fields: true
+                      runtimeClassName:
+                        x-kubernetes-preserve-unknown-fields: true
+                      schedulerName:
+                        x-kubernetes-preserve-unknown-fields: true
+                      schedulingGates:
+                        x-kubernetes-preserve-unknown-fields: true
+                      schedulingGroup:
+                        x-kubernetes-preserve-unknown-fields: true
+                      securityContext:
+                        x-kubernetes-preserve-unknown-fields: true
+                      serviceAccount:
+                        x-kubernetes-preserve-unknown-fields: true
+                      serviceAccountName:
+                        x-kubernetes-preserve-unknown-fields: true
+                      setHostnameAsFQDN:
+                        x-kubernetes-preserve-unknown-fields: true
+                      shareProcessNamespace:
+                        x-kubernetes-preserve-unknown-fields: true
+                      subdomain:
+                        x-kubernetes-preserve-unknown-fields: true
+                      terminationGracePeriodSeconds:
+                        x-kubernetes-preserve-unknown-fields: true
+                      tolerations:
+                        x-kubernetes-preserve-unknown-fields: true
+                      topologySpreadConstraints:
+                        x-kubernetes-preserve-unknown-fields: true
+                      volumes:
+                        x-kubernetes-preserve-unknown-fields: true
                     required:
                     - containers
                     x-kubernetes-validations:
@@ -352,6 +480,8 @@ spec:
                         train.py]
                       rule: self.containers.all(c, (size(self.containers) > 1 && c.name != 'trainer') || (has(c.command)
                         && size(c.command) > 0))
+                    x-kubernetes-preserve-unknown-fields: true
+                  metadata:
                     x-kubernetes-preserve-unknown-fields: true
                 required:
                 - spec
@@ -370,13 +500,28 @@ spec:
             - message: 'spec.checkpoint cannot change; only workers, recovery and runPolicy can. Delete the job
                 and apply it again: it resumes from its checkpoint'
               rule: has(self.checkpoint) == has(oldSelf.checkpoint) && (!has(self.checkpoint) || self.checkpoint
-                == oldSelf.checkpoint)
+                == oldSelf.checkpoint && ['secretName', 'intervalSeconds', 'snapshotIntervalSeconds', 'cacheHostPath'].all(f,
+                dyn(self.checkpoint)[?f].hasValue() == dyn(oldSelf.checkpoint)[?f].hasValue()))
             - message: 'spec.nccl cannot change; only workers, recovery and runPolicy can. Delete the job and apply
                 it again: it resumes from its checkpoint'
               rule: has(self.nccl) == has(oldSelf.nccl) && (!has(self.nccl) || self.nccl == oldSelf.nccl)
             - message: 'spec.template cannot change; only workers, recovery and runPolicy can. Delete the job and
                 apply it again: it resumes from its checkpoint'
-              rule: has(self.template) == has(oldSelf.template) && (!has(self.template) || self.template == oldSelf.template)
+              rule: has(self.template) == has(oldSelf.template) && (!has(self.template) || self.template == oldSelf.template
+                && ['metadata'].all(f, dyn(self.template)[?f].hasValue() == dyn(oldSelf.template)[?f].hasValue())
+                && ['activeDeadlineSeconds', 'affinity', 'automountServiceAccountToken', 'dnsConfig', 'dnsPolicy',
+                'enableServiceLinks', 'ephemeralContainers', 'evictionResponders', 'hostAliases', 'hostIPC', 'hostNetwork',
+                'hostPID', 'hostUsers', 'hostname', 'hostnameOverride', 'imagePullSecrets', 'initContainers', 'nodeName',
+                'nodeSelector', 'os', 'overhead', 'preemptionPolicy', 'priority', 'priorityClassName', 'readinessGates',
+                'resourceClaims', 'resources', 'restartPolicy', 'runtimeClassName', 'schedulerName', 'schedulingGates',
+                'schedulingGroup', 'securityContext', 'serviceAccount', 'serviceAccountName', 'setHostnameAsFQDN',
+                'shareProcessNamespace', 'subdomain', 'terminationGracePeriodSeconds', 'tolerations', 'topologySpreadConstraints',
+                'volumes'].all(f, dyn(self.template.spec)[?f].hasValue() == dyn(oldSelf.template.spec)[?f].hasValue())
+                && self.template.spec.containers.all(c, oldSelf.template.spec.containers.exists(o, c.name == o.name
+                && ['command', 'args', 'env', 'envFrom', 'image', 'imagePullPolicy', 'lifecycle', 'livenessProbe',
+                'ports', 'readinessProbe', 'resizePolicy', 'resources', 'restartPolicy', 'restartPolicyRules', 'securityContext',
+                'startupProbe', 'stdin', 'stdinOnce', 'terminationMessagePath', 'terminationMessagePolicy', 'tty',
+                'volumeDevices', 'volumeMounts', 'workingDir'].all(f, dyn(c)[?f].hasValue() == dyn(o)[?f].hasValue()))))
           status:
             description: The job's state, as the operator last saw it.
             type: object

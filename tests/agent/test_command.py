@@ -122,6 +122,13 @@ def test_a_script_file_keeps_its_path_and_arguments(start, tmp_path):
     assert subprocess.check_output(once, text=True) == f"torchrun|{tmp_path}/train.py|a b|$c|"
 
 
+def test_a_script_that_windows_saved_runs_like_a_clean_one(tmp_path):
+    path = tmp_path / "run.sh"
+    path.write_bytes("#!/bin/sh\r\nset -e\r\ntorchrun \\\r\n  t.py café\r\n".encode("utf-8-sig"))
+    once = shell.script_of([str(path)]).with_stand_in(["printf", "%s|"], processes=1)
+    assert subprocess.check_output(once).decode() == "torchrun|t.py|café|"
+
+
 def test_a_wrapper_without_a_shell_keeps_its_words_as_text():
     once = shell.script_of(["env", "A=1", "torchrun", "t.py", "; $x"]).with_stand_in(["echo"], processes=1)
     assert subprocess.check_output(once, text=True) == "torchrun t.py ; $x\n"

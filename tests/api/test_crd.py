@@ -8,6 +8,7 @@ import pytest
 
 from seawall.api import crd
 from seawall.api.job import Job
+from seawall.api.spec import MAX_CONTAINERS, Container, PodSpec
 from seawall.sandbox.client import RequestError
 from seawall.sandbox.errors import SandboxError
 from tests.controller.builders import TRAINER, manifest, template
@@ -16,6 +17,12 @@ pytestmark = pytest.mark.sandbox
 
 JOBS = "/apis/seawall.dev/v1alpha1/namespaces/default/resilienttrainingjobs"
 SIDECAR = {"name": "proxy", "image": "proxy"}
+CHECKPOINT = {"uri": "s3://bucket/a", "secretName": "keys"}
+TEMPLATE = template({"workingDir": "/app", "resources": {"limits": {"cpu": 1}}, "typo": 1}, hostIPC=True)
+
+
+def with_trainer(**changes):
+    return {"template": template(TEMPLATE["spec"]["containers"][0] | changes, hostIPC=True)}
 
 
 def dry_run(control_plane, job):
@@ -25,7 +32,7 @@ def dry_run(control_plane, job):
 @pytest.fixture
 def live(control_plane):
     name = f"live-{uuid.uuid4().hex[:6]}"
-    control_plane.api.request("POST", JOBS, manifest(name, checkpoint={"uri": "s3://bucket/a"}))
+    control_plane.api.request("POST", JOBS, manifest(name, checkpoint=CHECKPOINT, template=TEMPLATE))
     yield name
     control_plane.api.request("DELETE", f"{JOBS}/{name}")
 
@@ -108,7 +115,13 @@ def test_a_file_with_crlf_a_byte_order_mark_and_accents_reads_like_a_clean_one(c
 @pytest.mark.parametrize(
     "change",
     [
-        {"template": template({"image": "another"})},
+        with_trainer(image="another"),
+        with_trainer(workingDir=None, imagePullPolicy="Never"),
+        with_trainer(workingDir=None, args=["a"]),
+        with_trainer(typo=None, tty=True),
+        with_trainer(resources={"requests": {"cpu": 1}}),
+        {"template": {"spec": {"hostIPC": None, "hostPID": True}}},
+        {"checkpoint": {"secretName": None, "intervalSeconds": 60}},
         {"template": {"spec": {"nodeSelector": {"pool": "spot"}}}},
         {"checkpoint": {"uri": "s3://bucket/b"}},
         {"checkpoint": None},
@@ -128,6 +141,25 @@ def test_workers_recovery_and_run_policy_change_on_a_live_job(control_plane, liv
     assert (
         control_plane.api.request("PATCH", f"{JOBS}/{live}", {"spec": change})["metadata"]["generation"] == 2
     )
+
+
+def test_a_job_with_the_most_containers_can_still_be_changed(control_plane):
+    containers = [TRAINER, *[SIDECAR] * (MAX_CONTAINERS - 1)]
+    control_plane.api.request(
+        "POST", JOBS, manifest("crowded", template={"spec": {"containers": containers}})
+    )
+    try:
+        changed = control_plane.api.request("PATCH", f"{JOBS}/crowded", {"spec": {"workers": {"max": 9}}})
+    finally:
+        control_plane.api.request("DELETE", f"{JOBS}/crowded")
+    assert changed["metadata"]["generation"] == 2
+
+
+def test_the_rules_know_every_field_of_the_api_servers_pods(control_plane):
+    served = control_plane.api.get("/openapi/v3/api/v1")["components"]["schemas"]
+    for model in (Container, PodSpec):
+        fields = served[f"io.k8s.api.core.v1.{model.__name__}"]["properties"]
+        assert fields.keys() <= {*model.model_fields, *model.untyped}
 
 
 def test_kubectl_scale_sets_max_but_not_below_min(control_plane, live):

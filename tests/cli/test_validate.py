@@ -1,9 +1,11 @@
+import contextlib
 import json
 from pathlib import Path
 
 import pytest
 import yaml
 
+from seawall.sandbox.client import RequestError
 from seawall.sandbox.errors import SandboxError
 from tests.cli.running import run, run_json
 
@@ -70,7 +72,12 @@ ACCEPTED = {
     "labels": in_metadata("labels: {example.org/team: a_b, empty: ''}"),
     "a name with dots": edited("name: digits", "name: digits.v2"),
     "a key twice": edited("min: 2", "min: 9\n    min: 2"),
-    "a misspelt pod field": edited("image:", "imag:"),
+    "accents": argument("café"),
+    "numbers as quantities": JOB
+    + "          resources: {limits: {cpu: 0.5, memory: 1e9, nvidia.com/gpu: 8}}\n",
+    "a loose URI": edited("s3://checkpoints/digits", "' S3://checkpoints/my run/ '"),
+    "a named port": JOB + "          readinessProbe: {tcpSocket: {port: web}}\n",
+    "a volume's size": JOB + "      volumes: [{name: a, emptyDir: {sizeLimit: 1000}}]\n",
     "a status": JOB + "status: {phase: Running}\n",
 }
 REFUSED = {  # the file, and the line and words of its only error
@@ -118,6 +125,25 @@ REFUSED = {  # the file, and the line and words of its only error
     "no object": ("just words\n", 1, "no Kubernetes object"),
     "empty": ("", None, "holds no ResilientTrainingJob"),
 }
+NO_POD = {  # likewise, for files that the API server takes
+    "misspelt": (JOB + "          resouces: {}\n", 18, "Did you mean resources?"),
+    "misspelt deep down": (JOB + "          env: [{name: A, vaule: b}]\n", 18, "Did you mean value?"),
+    "too far in": (
+        JOB + "          nodeSelector: {a: b}\n",
+        18,
+        "Did you mean spec.template.spec.nodeSelector?",
+    ),
+    "unknown": (JOB + "      warpDrive: true\n", 18, "If a newer Kubernetes has it"),
+    "a number as a variable": (JOB + "          env: [{name: A, value: 8}]\n", 18, "Put it in quotes"),
+    "a boolean as a label": (JOB + "      nodeSelector: {spot: true}\n", 18, "Put it in quotes"),
+    "variables as a mapping": (JOB + "          env: {A: b}\n", 18, "must be a list"),
+    "a quoted port": (JOB + "          ports: [{containerPort: '80'}]\n", 18, "no quotes"),
+    "a unit": (
+        JOB + "          resources: {limits: {memory: 64GB}}\n",
+        18,
+        "memory is '64GB', not a quantity",
+    ),
+}
 
 
 @pytest.fixture
@@ -139,7 +165,7 @@ def findings(file, severity, status):
 def test_accepted(saved, case):
     (verdict,) = run_json("validate", saved(ACCEPTED[case]))["files"]
     assert [name[:6] for name in verdict["jobs"]] == ["digits"]
-    assert bool(verdict["findings"]) == (case in ("a key twice", "a misspelt pod field", "memory in bytes"))
+    assert bool(verdict["findings"]) == (case in ("a key twice", "memory in bytes"))
 
 
 @pytest.mark.parametrize("case", REFUSED)
@@ -148,6 +174,29 @@ def test_refused(saved, case):
     (error,) = findings(saved(content), "error", status=1)
     assert error["line"] == line
     assert words in error["message"]
+
+
+@pytest.mark.parametrize("case", NO_POD)
+def test_a_template_that_makes_no_pod_is_an_error(saved, case):
+    content, line, words = NO_POD[case]
+    (error,) = findings(saved(content), "error", status=1)
+    assert error["line"] == line
+    assert words in error["message"]
+
+
+def test_a_uri_that_would_fail_the_job_is_an_error(saved):
+    (error,) = findings(saved(edited("s3://checkpoints", "file://mnt")), "error", status=1)
+    assert (error["line"], "three slashes" in error["message"]) == (10, True)
+
+
+@pytest.mark.sandbox
+@pytest.mark.parametrize("case", [*NO_POD, "numbers as quantities", "a named port", "a volume's size"])
+def test_the_api_server_agrees_about_the_pod(control_plane, case):
+    content = NO_POD[case][0] if case in NO_POD else ACCEPTED[case]
+    template = {"metadata": {"name": "pod"}, "template": yaml.safe_load(content)["spec"]["template"]}
+    path = "/api/v1/namespaces/default/podtemplates?dryRun=All&fieldValidation=Strict"
+    with pytest.raises(RequestError) if case in NO_POD else contextlib.nullcontext():
+        control_plane.api.request("POST", path, template)
 
 
 @pytest.mark.sandbox
@@ -167,9 +216,6 @@ def test_kubectl_and_the_api_server_agree(control_plane, saved, case):
         (JOB[: JOB.index("  checkpoint")] + JOB[JOB.index("  template") :], 5, "no spec.checkpoint"),
         (JOB + "      terminationGracePeriodSeconds: 5\n", 18, "5 s may be too short"),
         (edited("    secretName: store\n", ""), 9, "no credentials"),
-        (edited("s3://checkpoints", "file://mnt"), 10, "three slashes"),
-        (JOB + "          resouces: {}\n", 18, "Did you mean resources?"),
-        (JOB + "          env: [{name: N_GPUS, value: 8}]\n", 18, "env[0].value must be text"),
         (JOB + "          resources: {limits: {memory: 2Gi}}\n  recovery: {maxMemory: 1Gi}", 19, "no room"),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",

@@ -118,6 +118,25 @@ def test_a_command_that_will_not_work_is_listed(words, note):
     assert note in convert(pytorchjob({"Worker": role(1, command=words)}))[1]
 
 
+def test_a_file_as_people_write_it_converts_like_a_clean_one():
+    source = pytorchjob(
+        {"Worker": role(1, args=["café"], resources={"limits": {"cpu": 2, "nvidia.com/gpu": 8}})}
+    )
+    text = yaml.safe_dump(source, allow_unicode=True).replace("\n", "\r\n")
+    result = invoke(text.encode("utf-8-sig"))
+    assert (yaml.safe_load(result.stdout), result.stderr) == convert(source)
+    assert (
+        yaml.safe_load(result.stdout)["spec"]["template"]
+        == source["spec"]["pytorchReplicaSpecs"]["Worker"]["template"]
+    )
+
+
+def test_a_misspelt_pod_field_is_kept_and_listed():
+    job, notes = convert(pytorchjob({"Worker": role(1, resouces=GPUS)}))
+    assert job["spec"]["template"]["spec"]["containers"][0]["resouces"] == GPUS
+    assert "containers[0].resouces is not a field. Did you mean resources?" in notes
+
+
 def test_an_images_entrypoint_can_be_given_and_text_stays_text():
     source = pytorchjob({"Worker": role(1, command=None, args=["1e-3", "y", "0o7", "a\nb"])})
     text = yaml.safe_dump(source, default_style='"').replace('!!int "1"', "1").replace('!!null "null"', "")

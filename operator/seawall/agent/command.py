@@ -1,13 +1,17 @@
 """Works out how to start a trainer from the container's command."""
 
 import ast
+import os
 import re
 import shutil
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-_PYTHON = re.compile(r"python[0-9.]*")
+from seawall.protocol.limits import MAX_PROCESSES
+
+_PYTHON = re.compile(r"python(3(\.[0-9]+t?)?)?")
 _RUN, _LEGACY = "torch.distributed.run", "torch.distributed.launch"
 _PROCESSES = "--nproc-per-node"
 _MPI = "A script that needs MPI itself cannot run here; use torch.distributed with NCCL or Gloo."
@@ -59,7 +63,11 @@ class Command:
 
 
 def is_python(word: str) -> bool:
-    return bool(_PYTHON.fullmatch(PurePath(word).name))
+    return bool(_PYTHON.fullmatch(word.rpartition("/")[2]))
+
+
+def _is_torchrun(word: str) -> bool:
+    return word.rpartition("/")[2] == "torchrun"
 
 
 def _module(words: Sequence[str]) -> tuple[str, Sequence[str]]:
@@ -74,17 +82,28 @@ def _module(words: Sequence[str]) -> tuple[str, Sequence[str]]:
 
 def torchrun_arguments(words: Sequence[str]) -> Sequence[str] | None:
     """None unless the command is torchrun, by any of its names."""
-    if PurePath(words[0]).name == "torchrun":
+    if _is_torchrun(words[0]):
         return words[1:]
     module, arguments = _module(words)
     return arguments if module in (_RUN, _LEGACY) else None
 
 
+def find_torchrun(words: Sequence[str]) -> int | None:
+    """Where torchrun begins, perhaps behind a wrapper such as `uv run`."""
+    # Python has few flags, and a slice to the end for each word would take quadratic time.
+    for start, word in enumerate(words):
+        if _is_torchrun(word) or (
+            is_python(word) and torchrun_arguments(words[start : start + 64]) is not None
+        ):
+            return start
+    return None
+
+
 def split_torchrun(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     """torchrun's flags, spelt with hyphens, and the script with its arguments."""
-    rest, flags = list(arguments), {}
+    rest, flags = deque(arguments), {}
     while rest and rest[0].startswith("-"):
-        name, equals, value = rest.pop(0).partition("=")
+        name, equals, value = rest.popleft().partition("=")
         if name == "--":
             break
         name = name.replace("_", "-")
@@ -92,8 +111,8 @@ def split_torchrun(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]
         meant = [each for each in (*_SWITCHES, _PROCESSES) if len(name) > 3 and each.startswith(name)]
         name = meant[0] if len(meant) == 1 else name
         lacks_value = name in _SWITCHES or not rest or rest[0].startswith("--")
-        flags[name] = value if equals or lacks_value else rest.pop(0)
-    return flags, rest
+        flags[name] = value if equals or lacks_value else rest.popleft()
+    return flags, list(rest)
 
 
 def check_launcher(words: Sequence[str]) -> None:
@@ -134,8 +153,11 @@ def parse(words: Sequence[str], *, python: str, gpus: int, env: Mapping[str, str
     count = flags.get(_PROCESSES, env.get("PET_NPROC_PER_NODE"))
     if count is None or count in ("auto", "gpu", "cpu"):
         return Command(tuple(rest), gpus or None)
-    if not (count.isascii() and count.isdigit() and 0 < int(count[:6]) <= 1024):
-        raise BadCommand(f"torchrun's --nproc-per-node is {count!r}. Give a number, or remove the flag.")
+    if not (re.fullmatch(r"\s*[0-9]{1,9}\s*", count, re.ASCII) and 0 < int(count) <= MAX_PROCESSES):
+        raise BadCommand(
+            f"torchrun's --nproc-per-node is {count[:40]!r}. Give a number from 1 to {MAX_PROCESSES}, "
+            "or remove the flag."
+        )
     return Command(tuple(rest), int(count))
 
 
@@ -148,10 +170,12 @@ def _interpreter_of(torchrun: str, env: Mapping[str, str]) -> str | None:
 def check_script(command: Command) -> None:
     """Raises BadCommand if Python would not find the script, which no retry can change."""
     script = (command.python_arguments or ("-",))[0]
-    if not script.startswith("-") and not Path(script).exists():
+    # Unlike Path.exists, this one does not raise for a name that is too long to be a file's.
+    if not script.startswith("-") and not os.path.exists(script):  # noqa: PTH110
+        spaces = " Each argument is an item of its own, as in [python, train.py, --lr=1]." * (" " in script)
         raise BadCommand(
-            f"There is no {script!r} in {Path.cwd()}. Correct the trainer's command or workingDir, "
-            "or put the script in its image."
+            f"There is no {script[:200]!r} in {Path.cwd()}. Correct the trainer's command or workingDir, "
+            f"or put the script in its image.{spaces}"
         )
 
 
@@ -179,7 +203,7 @@ def _imports(source: str) -> set[str]:
     """The modules that the script imports at its top level. `from a import b` counts as a and as a.b."""
     try:
         statements = ast.parse(source).body
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError, RecursionError, MemoryError):  # the last two: nested too deeply
         return set()
     names = {alias.name for each in statements if isinstance(each, ast.Import) for alias in each.names}
     for each in statements:

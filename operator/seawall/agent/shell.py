@@ -4,23 +4,36 @@ The script runs as it is, except that a stand-in (`standin.py`) goes in front of
 tells the agent the command's words, environment and directory, as the shell has worked them out.
 """
 
+import bisect
+import itertools
 import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-from seawall.agent.command import BadCommand, check_launcher, is_python, split_torchrun, torchrun_arguments
+from seawall.agent.command import (
+    BadCommand,
+    check_launcher,
+    find_torchrun,
+    is_python,
+    split_torchrun,
+    torchrun_arguments,
+)
+
+MAX_SCRIPT_BYTES = 100_000  # the text becomes one argument, whose size the kernel limits
 
 _SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh")
+# The repeats are possessive: after a quote that never closes, backtracking would take exponential time.
+# A shell runs nothing after such a quote, so the rest is one token.
 _TOKEN = re.compile(
     r"""(?P<blank>(?:[ \t]|\\\n)+|\#[^\n]*)
-      | (?P<word>(?: \\[^\n] | '[^']*' | "(?:\\.|\$\((?:[^()]|\([^()]*\))*\)|[^"\\])*" | `[^`]*`
-                   | \$\((?:[^()]|\([^()]*\))*\) | =\([^()]*\) | [<>]& | &> | [^\s;&|()'"`\\] )+)
-      | (?P<end>.)""",
+      | (?P<word>(?: \\[^\n] | '[^']*' | "(?:\\.|\$\((?:[^()]|\([^()]*+\))*+\)|[^"\\])*+" | `[^`]*`
+                   | \$\((?:[^()]|\([^()]*+\))*+\) | =\([^()]*+\) | [<>]& | &> | [^\s;&|()'"`\\] )++)
+      | (?P<end>".*|.)""",
     re.VERBOSE | re.DOTALL,
 )
-_HERE_DOCUMENT = re.compile(r"""(?<!<)<<-?\s*["']?(\w+)["']?[^\n]*\n(.*?^\s*\1$)""", re.DOTALL | re.MULTILINE)
+_HERE_DOCUMENT = re.compile(r"""(?<!<)<<-?\s*+["']?(\w+)""")
 _ASSIGNMENT = re.compile(r"\w+=")
 _PREFIXES = {"if", "then", "elif", "else", "while", "until", "do", "!", "{", "exec", "time", "env", "nohup"}
 # Commands that can run in every process at once, and whose arguments are never a command.
@@ -46,9 +59,9 @@ class _Simple:
 
     @property
     def launcher_at(self) -> int | None:
-        """It may stand behind a wrapper, such as `uv run`."""
-        places = range(1 if is_python(self.words[0]) else 0 if self.harmless else len(self.words))
-        return next((i for i in places if torchrun_arguments(self.words[i:]) is not None), None)
+        if is_python(self.words[0]):
+            return None if torchrun_arguments(self.words) is None else 0
+        return None if self.harmless else find_torchrun(self.words)
 
     @property
     def runs_python(self) -> bool:
@@ -67,14 +80,18 @@ class Script:
 
         Raises BadCommand.
         """
+        if len(self.text.encode(errors="replace")) > MAX_SCRIPT_BYTES:
+            raise BadCommand(
+                f"The shell script has over {MAX_SCRIPT_BYTES:,} bytes. Move its set-up into a second "
+                "script, and keep the command that trains in this one."
+            )
         commands = list(_simple_commands(self.text))
         starts = _launchers(commands) or _only_python(commands, self.text)
         if not starts:
             _check_whole(commands, self.text, processes)
             return None
-        text = self.text
-        for start in reversed(starts):
-            text = f"{text[:start]}{shlex.join(stand_in)} {text[start:]}"
+        pieces = (self.text[start:end] for start, end in itertools.pairwise([0, *starts, len(self.text)]))
+        text = f"{shlex.join(stand_in)} ".join(pieces)
         return (*self.shell, "-c", _OWN_PATH.sub("${0}", text), *self.arguments)
 
 
@@ -88,7 +105,7 @@ def script_of(words: Sequence[str]) -> Script | None:
         shell = tuple(text[2:].partition("\n")[0].split())
         if any(PurePath(word).name in _SHELLS for word in shell):
             return Script(shell, text, tuple(words))
-    if any(torchrun_arguments(words[start:]) is not None for start in range(1, len(words))):
+    if find_torchrun(words) is not None:
         return Script(("sh",), shlex.join(words))
     return None
 
@@ -110,20 +127,34 @@ def _from_shell_command(words: Sequence[str]) -> Script | None:
 
 
 def _read(path: str) -> str:
+    """A text file, or enough of it to be over the limit. One that Windows saved reads like any other."""
     try:
+        if not Path(path).is_file():  # a pipe would block
+            return ""
         with Path(path).open("rb") as file:
-            data = file.read(100_001)  # the text becomes one argument, whose size the kernel limits
+            data = file.read(3 * MAX_SCRIPT_BYTES)
     except OSError:
         return ""
-    return "" if b"\0" in data or len(data) > 100_000 else data.decode(errors="surrogateescape")
+    return "" if b"\0" in data else data.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
+
+
+def _without_here_documents(text: str) -> str:
+    """Spaces take their place, so that the rest stays where it is."""
+    lines, places = text.split("\n"), dict[str, list[int]]()
+    for number, line in enumerate(lines):
+        places.setdefault(line.lstrip(), []).append(number)
+    for number, line in enumerate(lines):
+        ends = places.get(found[1], []) if (found := _HERE_DOCUMENT.search(line)) else []
+        if (first := bisect.bisect(ends, number)) < len(ends):
+            body = slice(number + 1, ends[first] + 1)
+            lines[body] = [" " * len(each) for each in lines[body]]
+    return "\n".join(lines)
 
 
 def _simple_commands(text: str) -> Iterator[_Simple]:
-    for found in _HERE_DOCUMENT.finditer(text):
-        text = text[: found.start(2)] + " " * len(found[2]) + text[found.end(2) :]
     words: list[str] = []
     starts: list[int] = []
-    for token in _TOKEN.finditer(text + "\n"):
+    for token in _TOKEN.finditer(_without_here_documents(text) + "\n"):
         if word := token["word"]:
             if words or not (word in _PREFIXES or _ASSIGNMENT.match(word)):
                 words.append(word.strip("'\""))
@@ -165,7 +196,7 @@ def _names_torchrun(text: str) -> bool:
 
 
 def _check_whole(commands: Sequence[_Simple], text: str, processes: int) -> None:
-    nested = [word for each in commands for word in each.words if word.endswith(".sh")]
+    nested = dict.fromkeys(word for each in commands for word in each.words if word.endswith(".sh"))
     if hidden := next((name for name in nested if _names_torchrun(_read(name))), None):
         raise BadCommand(
             f"torchrun is started by a second script, {hidden}, where Seawall cannot take its place. Make "

@@ -17,7 +17,8 @@ class Rule:
     holds: Callable[[Any], object] | None = None  # None: it compares with the stored object
 
 
-def _add_rules(schema: dict[str, Any], model: type["Model"]) -> None:
+def _extend(schema: dict[str, Any], model: type["Model"]) -> None:
+    schema["properties"] |= {name: {"x-kubernetes-preserve-unknown-fields": True} for name in model.untyped}
     if model.rules:
         schema["x-kubernetes-validations"] = [{"rule": r.cel, "message": r.message} for r in model.rules]
 
@@ -30,9 +31,10 @@ class Model(BaseModel):
         validate_by_name=True,
         frozen=True,
         use_attribute_docstrings=True,
-        json_schema_extra=_add_rules,
+        json_schema_extra=_extend,
     )
     rules: ClassVar[tuple[Rule, ...]] = ()
+    untyped: ClassVar[tuple[str, ...]] = ()  # fields that may hold anything, named so that rules can see them
 
     @model_validator(mode="after")
     def _check_rules(self) -> Self:

@@ -45,7 +45,8 @@ _PODS = """\
 | Node affinity, after a failure | Keeps a new pod off the nodes that failed this job. |
 
 The template is checked in full when the first pod is created. A misspelt field, like a quota or an image
-that cannot be pulled, shows in `status.message`.
+that cannot be pulled, shows in `status.message`. `seawall validate` finds it sooner. [Limits](limits.md)
+lists the largest sizes.
 """
 
 
@@ -66,6 +67,8 @@ def page() -> str:
 
 def _fields(node: Schema, prefix: str = "") -> Iterator[tuple[str, Schema, bool]]:
     for name, field in node.get("properties", {}).items():
+        if "description" not in field:
+            continue  # a pod's own field, which Kubernetes documents
         yield prefix + name, field, name in node.get("required", ())
         yield from _fields(field, f"{prefix}{name}.")
         yield from _fields(field.get("items", {}), f"{prefix}{name}[].")

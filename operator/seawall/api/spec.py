@@ -6,15 +6,19 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
+from seawall.api import podfields
 from seawall.api.model import Model, Rule
 from seawall.api.names import TRAINER
+from seawall.protocol.limits import MAX_PROCESSES, MAX_URI_CHARACTERS
 from seawall.protocol.terms import Backend
 
 MAX_WORKERS = 4096
+MAX_CONTAINERS = 64
+MAX_TEMPLATE_BYTES = 128 << 10  # as JSON. CEL cannot measure it, so the operator does
 MAX_SECONDS = 10**9  # keeps every deadline within the range of a date
 
 _URI = "^ *(?i:s3|gs|az|file)://"
-_MEMORY = "^[0-9]+([.][0-9]+)?([KMGTP]i|[kMGTP])?$"
+_MEMORY = "^[0-9]{1,20}([.][0-9]{1,20})?([KMGTP]i|[kMGTP])?$"
 
 
 class Workers(Model):
@@ -46,7 +50,7 @@ class Workers(Model):
 class Checkpoint(Model):
     """Where and how often state is saved. Without it, a job that loses every worker starts over."""
 
-    uri: str = Field(max_length=1024)
+    uri: str = Field(max_length=MAX_URI_CHARACTERS)
     """An `s3://`, `gs://`, `az://` or `file://` location. One live job at a time can use it."""
     secret_name: str | None = Field(default=None, min_length=1, max_length=253)
     """A Secret in the job's namespace with the store's settings, such as `AWS_ACCESS_KEY_ID`."""
@@ -165,13 +169,16 @@ class Container(PassedThrough):
     args: list[str] | None = None
     """Further arguments."""
 
+    untyped = podfields.CONTAINER
+
 
 class PodSpec(PassedThrough):
     """Any pod spec. Its `restartPolicy` is always `Never`."""
 
-    containers: list[Container] = Field(max_length=64)
+    containers: list[Container] = Field(max_length=MAX_CONTAINERS)
     """The trainer and any sidecars. Sidecars never decide how the job ends."""
 
+    untyped = podfields.POD
     rules = (
         Rule(
             "size(self.containers) > 0",
@@ -201,11 +208,28 @@ class Template(PassedThrough):
 
     spec: PodSpec
 
+    untyped = ("metadata",)
 
-def _fixed(field: str) -> Rule:
+
+def _same_fields(model: type[Model], new: str, old: str) -> str:
+    """The API server's `==` passes over a field that one side lacks, so long as both have equally many."""
+    optional = [field.alias for field in model.model_fields.values() if field.default is None]
+    fields = [*optional, *model.untyped]
+    return f"{fields}.all(f, dyn({new})[?f].hasValue() == dyn({old})[?f].hasValue())"
+
+
+_SAME_TEMPLATE = (
+    _same_fields(Template, "self.template", "oldSelf.template"),
+    _same_fields(PodSpec, "self.template.spec", "oldSelf.template.spec"),
+    "self.template.spec.containers.all(c, oldSelf.template.spec.containers.exists(o, c.name == o.name && "
+    f"{_same_fields(Container, 'c', 'o')}))",
+)
+
+
+def _fixed(field: str, *also: str) -> Rule:
+    same = " && ".join((f"self.{field} == oldSelf.{field}", *also))
     return Rule(
-        f"has(self.{field}) == has(oldSelf.{field})"
-        f" && (!has(self.{field}) || self.{field} == oldSelf.{field})",
+        f"has(self.{field}) == has(oldSelf.{field}) && (!has(self.{field}) || {same})",
         f"spec.{field} cannot change; only workers, recovery and runPolicy can."
         " Delete the job and apply it again: it resumes from its checkpoint",
     )
@@ -215,7 +239,7 @@ class Spec(Model):
     """What to train, on how many workers, and how to recover."""
 
     workers: Workers
-    processes_per_worker: int | None = Field(default=None, ge=1, le=256)
+    processes_per_worker: int | None = Field(default=None, ge=1, le=MAX_PROCESSES)
     """Trainer processes in each pod. Default: what a `torchrun` command says, else the container's GPU
     count, else 1."""
     backend: Backend = Backend.AUTO
@@ -226,4 +250,10 @@ class Spec(Model):
     run_policy: RunPolicy = Field(default_factory=RunPolicy)
     template: Template
 
-    rules = tuple(map(_fixed, ("processesPerWorker", "backend", "checkpoint", "nccl", "template")))
+    rules = (
+        _fixed("processesPerWorker"),
+        _fixed("backend"),
+        _fixed("checkpoint", _same_fields(Checkpoint, "self.checkpoint", "oldSelf.checkpoint")),
+        _fixed("nccl"),
+        _fixed("template", *_SAME_TEMPLATE),
+    )

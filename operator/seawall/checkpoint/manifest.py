@@ -15,10 +15,14 @@ from seawall.protocol import wire
 from seawall.protocol.snapshots import DataPosition
 
 FORMAT = 1
+MAX_BYTES = 256 << 20  # every trainer parses the whole manifest, into several times its size
+MAX_DIMENSIONS = 64
 
 T = TypeVar("T")
 
 _SEAL_BYTES = len(b'{"sha256":"",') + 64
+_LAST_SECOND = 10**11  # within the range of a date
+_INT64 = range(2**63)
 
 
 class Damaged(Exception):
@@ -84,13 +88,23 @@ class Manifest:
 
 
 def seal(document: object) -> bytes:
-    """JSON whose first member is the SHA-256 of all that follows it."""
+    """JSON whose first member is the SHA-256 of all that follows it.
+
+    Raises Damaged rather than make what `unseal` would refuse.
+    """
     rest = wire.to_json({"format": FORMAT, **vars(document)}).encode()[1:]
+    if (size_bytes := _SEAL_BYTES + len(rest)) > MAX_BYTES:
+        raise Damaged(
+            f"its manifest would have {size_bytes:,} bytes, and the limit is {MAX_BYTES:,}. Shard over fewer "
+            "ranks and replicate across the rest, or keep long lists in job.state as tensors"
+        )
     return _seal_for(rest) + rest
 
 
 def unseal(kind: type[T], data: bytes, key: str) -> T:
     """Raises Damaged or NewerFormat."""
+    if len(data) > MAX_BYTES:
+        raise Damaged(f"{key} has {len(data):,} bytes, and the limit is {MAX_BYTES:,}")
     try:
         plain = json.loads(data)
         version = plain["format"]
@@ -115,9 +129,11 @@ def parse_manifest(data: bytes, checkpoint: CheckpointId) -> Manifest:
     manifest = unseal(Manifest, data, key)
     if manifest.id != checkpoint:
         raise Damaged(f"{key} is the manifest of {manifest.id}")
+    if not (0 <= manifest.committed_at < _LAST_SECOND and 0 <= manifest.upload_seconds < _LAST_SECOND):
+        raise Damaged(f"{key} has a time that cannot be")
     for file in manifest.contents.files:
         if keys.parse_part(file.key) is None:
-            raise Damaged(f"{key} refers to {file.key!r}, which is no data file")
+            raise Damaged(f"{key} refers to {file.key[:200]!r}, which is no data file")
     check_contents(manifest.contents)
     return manifest
 
@@ -143,8 +159,12 @@ def combine(shares: Sequence[Share]) -> Contents:
 def check_contents(contents: Contents) -> None:
     """Raises Damaged unless the chunks lie within their files and tensors, and add up to the tensors."""
     tensors = {tensor.name: tensor for tensor in contents.tensors}
-    if any(tensor.dtype not in DTYPES for tensor in contents.tensors):
-        raise Damaged("a tensor has an unknown type")
+    if len(tensors) < len(contents.tensors):
+        raise Damaged("two tensors have one name")
+    if any(file.size_bytes not in _INT64 for file in contents.files):
+        raise Damaged("a file has a size that cannot be")
+    for each in contents.tensors:
+        _check_tensor(each)
     elements: Counter[str] = Counter()
     corners = set()
     for file in contents.files:
@@ -159,15 +179,24 @@ def check_contents(contents: Contents) -> None:
             raise Damaged(f"its chunks do not add up to {tensor.name!r}")
 
 
+def _check_tensor(tensor: TensorInfo) -> None:
+    if tensor.dtype not in DTYPES:
+        raise Damaged(f"{tensor.name!r} has an unknown type")
+    if len(tensor.shape) > MAX_DIMENSIONS:
+        raise Damaged(f"{tensor.name!r} has over {MAX_DIMENSIONS} dimensions")
+    if any(size not in _INT64 for size in tensor.shape):
+        raise Damaged(f"{tensor.name!r} has a shape that cannot be")
+
+
 def _fits(chunk: Chunk, tensor: TensorInfo, file: DataFile) -> bool:
-    end = chunk.start + math.prod(chunk.sizes) * DTYPES[tensor.dtype].size_bytes
+    # The product comes last: only sizes within a checked shape are sure to multiply quickly.
     return (
         len(chunk.offsets) == len(chunk.sizes) == len(tensor.shape)
         and all(
             0 <= offset < offset + size <= whole
             for offset, size, whole in zip(chunk.offsets, chunk.sizes, tensor.shape, strict=True)
         )
-        and 0 <= chunk.start <= end <= file.size_bytes
+        and 0 <= chunk.start <= file.size_bytes - math.prod(chunk.sizes) * DTYPES[tensor.dtype].size_bytes
     )
 
 

@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from seawall.protocol.limits import MAX_URI_CHARACTERS
+
 SCHEMES = ("s3", "gs", "az", "file")
 
 _BUCKET = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?")
@@ -24,14 +26,17 @@ class Uri:
 
 def parse(text: str) -> Uri:
     """Ignores surrounding spaces, the scheme's case and extra slashes. Raises ValueError."""
+    if len(text) > MAX_URI_CHARACTERS:
+        raise ValueError(f"{text[:40]!r}... has over {MAX_URI_CHARACTERS:,} characters. Use a shorter path.")
     scheme, separator, rest = text.strip().partition("://")
     scheme = scheme.lower()
     if not separator or scheme not in SCHEMES:
         raise ValueError(f"{text!r} is not a checkpoint URI. Write {_FORMS}.")
-    bucket, _, path = rest.partition("/")
+    # A space before a last slash goes too, or the agent would parse the result to yet another place.
+    bucket, _, path = rest.rstrip("/ ").partition("/")
     parts = [part for part in path.split("/") if part]
     if not rest.isprintable():
-        raise ValueError(f"{text!r} holds a control character. Remove it.")
+        raise ValueError(f"{text!r} holds a control character or an invisible one. Remove it.")
     if "." in parts or ".." in parts:
         raise ValueError(f"{text!r} has '.' or '..' in its path. Write the path in full.")
     if scheme == "file":

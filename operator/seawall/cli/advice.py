@@ -1,16 +1,11 @@
 """What the API server accepts in a job, and its owner will regret."""
 
-import typing
 from collections.abc import Iterator
-from typing import Any
-
-import pydantic
 
 from seawall.api.spec import Spec
 from seawall.checkpoint import uri
-from seawall.cli.checks import Problem, dotted
 from seawall.cli.documents import Path
-from seawall.cli.text import suggestion
+from seawall.cli.schema import Problem, dotted
 
 SHORTEST_GRACE_SECONDS = 30  # Kubernetes' default, and the notice of GCP and Azure
 
@@ -18,6 +13,7 @@ _POD: Path = ("spec", "template", "spec")
 
 
 def advise(spec: Spec) -> Iterator[Problem]:
+    """For a job that has no errors."""
     yield from _checkpoint(spec)
     yield from _memory(spec)
     pod = spec.template.spec.plain()
@@ -41,11 +37,7 @@ def _checkpoint(spec: Spec) -> Iterator[Problem]:
             "not kept. Set spec.checkpoint.uri.",
         )
         return
-    try:
-        place = uri.parse(spec.checkpoint.uri)
-    except ValueError as error:
-        yield Problem(("spec", "checkpoint", "uri"), f"The job will fail: {error}")
-        return
+    place = uri.parse(spec.checkpoint.uri)
     if place.scheme != "file" and not (spec.checkpoint.secret_name or spec.checkpoint.use_cloud_identity):
         yield Problem(
             ("spec", "checkpoint"),
@@ -67,36 +59,3 @@ def _memory(spec: Spec) -> Iterator[Problem]:
             )
     except (KeyError, TypeError, ValueError):
         yield Problem(path, f"{dotted(path)} needs a resources.limits.memory on the trainer to grow from.")
-
-
-def check_template(template: Any) -> Iterator[Problem]:
-    """The template passes through the API server unchecked, so its slips show only when a pod is created.
-
-    These are warnings because the cluster may know fields that the installed client does not.
-    """
-    from kubernetes.client import V1PodTemplateSpec
-
-    return _walk(V1PodTemplateSpec, template, ("spec", "template"))
-
-
-def _walk(model: type[pydantic.BaseModel], value: Any, path: Path) -> Iterator[Problem]:
-    known = {
-        field.serialization_alias or name: field.annotation for name, field in model.model_fields.items()
-    }
-    for key, each in value.items() if isinstance(value, dict) else ():
-        here = (*path, key)
-        if key not in known:
-            yield Problem(here, f"{dotted(here)} is no known field of a pod.{suggestion(key, known)}")
-        elif inner := _model_in(known[key]):
-            items = enumerate(each) if isinstance(each, list) else ()
-            yield from _walk(inner, each, here)
-            for index, item in items:
-                yield from _walk(inner, item, (*here, index))
-        elif path[-2:-1] == ("env",) and isinstance(each, int | float):
-            yield Problem(here, f"{dotted(here)} must be text, or no pod can be created. Put it in quotes.")
-
-
-def _model_in(annotation: Any) -> type[pydantic.BaseModel] | None:
-    if isinstance(annotation, type) and issubclass(annotation, pydantic.BaseModel):
-        return annotation
-    return next(filter(None, map(_model_in, typing.get_args(annotation))), None)

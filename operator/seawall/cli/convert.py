@@ -7,7 +7,7 @@ from typing import Any
 import click
 import yaml
 
-from seawall.cli import checks, pytorchjob
+from seawall.cli import checks, podchecks, pytorchjob
 from seawall.cli.documents import documents
 from seawall.cli.inputs import Unreadable, read_text
 from seawall.cli.pytorchjob import Json
@@ -73,9 +73,12 @@ def _convert(source: Json, words: list[str]) -> Json:
         conversion = pytorchjob.convert(source)
     except pytorchjob.NotConvertible as error:
         raise click.ClickException(printable(f"{name}: {error}")) from None
-    if problems := checks.check(conversion.job)[1]:
+    job, problems = checks.check(conversion.job)
+    if problems:
         said = " ".join(problem.message for problem in problems)
         raise click.ClickException(printable(f"{name}: the converted job would be refused. {said}"))
-    for note in conversion.notes:
+    # Kubeflow's API server drops a misspelt field, so the job may have run for long with one.
+    flaws = [f"Correct this before applying: {each.message}" for each in podchecks.check(conversion.job, job)]
+    for note in (*conversion.notes, *flaws):
         click.echo(printable(f"{name}: {note}"), err=True)
     return conversion.job

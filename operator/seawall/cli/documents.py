@@ -1,5 +1,6 @@
 """Reads YAML to the values that kubectl sends, and keeps the line of each."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,9 +12,12 @@ from seawall.cli.inputs import Unreadable
 
 Path = tuple[str | int, ...]
 
+# Of one document, with its aliases written out: they can make a small file endless.
+MAX_VALUES = 200_000
+MAX_CHARACTERS = 16 << 20
+MAX_DEPTH = 100
+
 _TAG = "tag:yaml.org,2002:"
-_MOST_VALUES = 200_000  # aliases can make a small file endless
-_DEEPEST = 100
 _TRUE = "y|Y|yes|Yes|YES|true|True|TRUE|on|On|ON"
 # Where PyYAML differs, kubectl reads y and n as booleans and 1e-3 as a number, and dates and 1:30 as text.
 _PLAIN = {
@@ -37,6 +41,8 @@ class Document:
     value: Any = None
     lines: dict[Path, int] = field(default_factory=dict)
     repeated: list[Path] = field(default_factory=list)  # keys that a mapping has twice
+    values: int = 0
+    characters: int = 0
 
     def line(self, path: Path) -> int:
         """Of the value, or of its nearest parent if it is absent."""
@@ -45,6 +51,8 @@ class Document:
 
 def documents(text: str) -> Iterator[Document]:
     """Raises Unreadable."""
+    if len(text) > MAX_CHARACTERS:
+        raise Unreadable(f"it has over {MAX_CHARACTERS:,} characters. Is it the right file?")
     text = re.sub("(?m)^\ufeff", "", text)
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs
@@ -65,13 +73,19 @@ def documents(text: str) -> Iterator[Document]:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise Unreadable(f"YAML does not allow the character {chr(error.character)!a}.", line) from None
+    except (ValueError, OverflowError):  # PyYAML's own, for "\\UFFFFFFFF" and the like
+        raise Unreadable("it is not valid YAML: an escape or a number is out of range.") from None
     except RecursionError:
         raise Unreadable("it is nested too deeply.") from None
 
 
 def _value(node: yaml.Node, path: Path, document: Document) -> Any:
-    if len(document.lines) > _MOST_VALUES or len(path) > _DEEPEST:
-        raise Unreadable("it is too large, or an alias contains itself.", node.start_mark.line + 1)
+    document.values += 1
+    document.characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+    if document.values > MAX_VALUES or document.characters > MAX_CHARACTERS or len(path) > MAX_DEPTH:
+        limits = f"{MAX_VALUES:,} values, {MAX_CHARACTERS:,} characters or {MAX_DEPTH} levels"
+        line = node.start_mark.line + 1
+        raise Unreadable(f"it is too large (over {limits}), or an alias contains itself.", line)
     if isinstance(node, yaml.SequenceNode):
         document.lines |= {(*path, index): item.start_mark.line + 1 for index, item in enumerate(node.value)}
         return [_value(item, (*path, index), document) for index, item in enumerate(node.value)]
@@ -97,6 +111,7 @@ def _mapping(node: yaml.MappingNode, path: Path, document: Document) -> dict[str
             if key.value in own:
                 document.repeated.append((*path, key.value))
             own.add(key.value)
+            document.characters += len(key.value)
             document.lines[*path, key.value] = line
             mapping[key.value] = _value(value, (*path, key.value), document)
         else:
@@ -114,8 +129,10 @@ def _scalar(node: yaml.Node) -> Any:
         case "int":
             return int(digits, 8 if re.fullmatch("[-+]?0[0-7]+", digits) else 0)
         case "float":
-            number = float(digits)
+            if not math.isfinite(number := float(digits)):
+                raise ValueError(text)
             return int(number) if number.is_integer() else number  # JSON does not tell 2.0 from 2
     if getattr(node, "style", None) is None and _NOT_FINITE.fullmatch(text):
         raise ValueError(text)
-    return text
+    # JSON spells an emoji as two escapes, which PyYAML leaves as two halves.
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

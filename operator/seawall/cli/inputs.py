@@ -11,7 +11,7 @@ import click
 
 from seawall.reliability import planning
 
-_LARGEST_BYTES = 64 << 20
+MAX_FILE_BYTES = 64 << 20
 # UTF-32's little-endian mark begins with UTF-16's.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -54,11 +54,11 @@ def read_text(name: str) -> str:
     """A file's text, or standard input's for `-`, in UTF-8 or what its byte-order mark says."""
     try:
         with sys.stdin.buffer if name == "-" else Path(name).open("rb") as file:
-            data = file.read(_LARGEST_BYTES + 1)
+            data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise Unreadable(f"cannot read it: {error.strerror}.") from None
-    if len(data) > _LARGEST_BYTES:
-        raise Unreadable(f"it is over {_LARGEST_BYTES >> 20} MiB. Is it the right file?")
+    if len(data) > MAX_FILE_BYTES:
+        raise Unreadable(f"it is over {MAX_FILE_BYTES >> 20} MiB. Is it the right file?")
     encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
         text = data.decode(encoding)

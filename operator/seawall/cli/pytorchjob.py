@@ -166,12 +166,18 @@ def _template(roles: dict[str, Json], notes: list[str]) -> Json:
         raise NotConvertible(
             f"spec.pytorchReplicaSpecs.{name}.template.spec.containers must list containers."
         )
+    if not all(isinstance(each.get("name"), str) for each in containers):
+        raise NotConvertible(f"Each container of spec.pytorchReplicaSpecs.{name} needs a name that is text.")
     template["spec"].pop("restartPolicy", None)
-    trainer = next((each for each in containers if each.get("name") == _CONTAINER), containers[0])
+    trainer = _trainer_among(containers)
     if len(containers) > 1:
         _name_trainer(template, trainer, notes)
     _check_trainer(trainer, notes)
     return template
+
+
+def _trainer_among(containers: list[Json]) -> Json:
+    return next((each for each in containers if each.get("name") == _CONTAINER), containers[0])
 
 
 def _differences(one: Any, other: Any, path: str) -> list[str]:
@@ -199,8 +205,8 @@ def _name_trainer(template: Json, trainer: Json, notes: list[str]) -> None:
             notes.append(f"The container {old} is now named {renames[old]}.")
 
     def follow(value: Any) -> None:
-        if isinstance(value, dict) and value.get("containerName") in renames:  # a resourceFieldRef
-            value["containerName"] = renames[value["containerName"]]
+        if isinstance(value, dict) and isinstance(name := value.get("containerName"), str):
+            value["containerName"] = renames.get(name, name)  # a resourceFieldRef
         for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
             follow(inner)
 
@@ -226,10 +232,11 @@ def _check_trainer(trainer: Json, notes: list[str]) -> None:
         notes.append(f"The command is kept, but the job would refuse it. {error}")
     launched = command.torchrun_arguments(words)
     own = " ".join(words if launched is None else command.split_torchrun(launched)[1])
+    variables = trainer["env"] if isinstance(trainer.get("env"), list) else []
     for name in _SET_BY_SEAWALL:
         if f"$({name})" in own and not shell.script_of(words):
             notes.append(f"$({name}) in the command is no longer filled in. Have the script read os.environ.")
-        if any(isinstance(each, dict) and each.get("name") == name for each in trainer.get("env") or ()):
+        if any(isinstance(each, dict) and each.get("name") == name for each in variables):
             notes.append(f"The variable {name} is kept, but Seawall sets its own value in each process.")
 
 
@@ -237,8 +244,7 @@ def set_missing_command(source: Json, words: list[str]) -> None:
     """For trainers that rely on their image's entrypoint. Whatever is misshapen is left for `convert`."""
     try:
         for role in source["spec"]["pytorchReplicaSpecs"].values():
-            containers = role["template"]["spec"]["containers"]
-            trainer = next((each for each in containers if each.get("name") == _CONTAINER), containers[0])
+            trainer = _trainer_among(role["template"]["spec"]["containers"])
             trainer["command"] = trainer.get("command") or list(words)
     except (LookupError, TypeError, AttributeError):
         return

@@ -9,10 +9,10 @@ from typing import Any, Literal
 import click
 
 from seawall.api import names
-from seawall.cli import advice, checks
-from seawall.cli.checks import Problem, dotted
+from seawall.cli import advice, checks, podchecks
 from seawall.cli.documents import Document, Path, documents
 from seawall.cli.inputs import Unreadable, read_text
+from seawall.cli.schema import Problem, dotted
 from seawall.cli.text import counted, json_option, printable, suggestion
 
 Severity = Literal["error", "warning"]
@@ -29,7 +29,7 @@ class Finding:
 @dataclass
 class Verdict:
     file: str
-    jobs: list[str] = field(default_factory=list)  # those that the API server would create
+    jobs: list[str] = field(default_factory=list)  # those that have no error
     findings: list[Finding] = field(default_factory=list)
 
     def count(self, severity: Severity) -> int:
@@ -41,10 +41,10 @@ class Verdict:
 @click.option("--strict", is_flag=True, help="Exit 1 on warnings too.")
 @json_option
 def command(files: tuple[str, ...], strict: bool, as_json: bool) -> None:
-    """Check job files as the API server would, with no cluster.
+    """Check job files as the API server and the operator would, with no cluster.
 
-    An error is something that the API server refuses, and makes the exit status 1. A warning is something
-    that it accepts and that will probably hurt. Documents of other kinds are passed over.
+    An error keeps the job or its pods from being created, and makes the exit status 1. A warning is
+    something that will probably hurt. Documents of other kinds are passed over.
 
     \b
     Examples:
@@ -94,14 +94,13 @@ def _judge_manifest(verdict: Verdict, document: Document, root: Path, manifest: 
         note("error", [Problem((), "This is no Kubernetes object: it has no apiVersion and kind.")])
     elif _is_meant_as_job(manifest):
         job, problems = checks.check(manifest)
+        problems += podchecks.check(manifest, job, known=problems)
         note("error", problems)
         repeated = (path[len(root) :] for path in document.repeated if path[: len(root)] == root)
         note(
             "warning", (Problem(path, f"{dotted(path)} is given twice; this one wins.") for path in repeated)
         )
-        if isinstance(spec := manifest.get("spec"), dict):
-            note("warning", advice.check_template(spec.get("template")))
-        if job:
+        if job and not problems:
             verdict.jobs.append(job.metadata.name)
             note("warning", advice.advise(job.spec))
 

@@ -1,18 +1,22 @@
 """Builds a worker's pod from the job's template."""
 
 import copy
+import json
 import re
 import secrets
 from collections.abc import Collection
 from dataclasses import dataclass
 from decimal import Decimal
 
+from seawall.agent.command import is_python
 from seawall.api import names
 from seawall.api.job import Job
+from seawall.api.spec import MAX_TEMPLATE_BYTES
 from seawall.checkpoint import uri
 from seawall.controller.kube import Object
 from seawall.controller.quantities import amount, memory_text, whole
 from seawall.protocol import settings
+from seawall.protocol.limits import MAX_PROCESSES
 from seawall.protocol.wire import to_json
 
 INJECTED_DIR = "/seawall"
@@ -22,7 +26,10 @@ CACHE_DIR = "/var/cache/seawall"
 SHM_DIR = "/dev/shm"
 
 _GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
-_PYTHON = re.compile(r"(.*/)?python(3(\.\d+t?)?)?")
+# Digits are counted, since working out 1e999999999 would hold every job up.
+_QUANTITY = re.compile(
+    r"[-+]?(\d{1,30}(\.\d{0,30})?|\.\d{1,30})([KMGTPE]i|[numkMGTPE]|[eE][-+]?\d\d?)?", re.ASCII
+)
 _HOSTNAME = "kubernetes.io/hostname"
 _NAME_LETTERS = "bcdfghjklmnpqrstvwxz2456789"
 _NAME_SUFFIX_LENGTH = 8
@@ -31,7 +38,11 @@ _UNPRIVILEGED_USER = 65532
 
 
 class BadTemplate(ValueError):
-    """A part of the template that Seawall must extend has the wrong shape."""
+    """No pod can be made from the template. `path` leads from it towards the fault."""
+
+    def __init__(self, problem: str, *path: str | int) -> None:
+        super().__init__(f"in spec.template, {problem}")
+        self.path = path
 
 
 @dataclass(frozen=True)
@@ -61,6 +72,8 @@ def build_pod(
     """Raises BadTemplate. Whatever else is wrong with the template is for the API server to name."""
     pod = copy.deepcopy(job.spec.template.model_dump(by_alias=True, exclude_unset=True))
     spec = pod["spec"]
+    _check_size(pod)
+    _check_quantities(spec["containers"])
     trainer = next(each for each in spec["containers"] if each["name"] == job.spec.template.spec.trainer.name)
     pod.update(apiVersion="v1", kind="Pod")
     spec["restartPolicy"] = "Never"
@@ -82,6 +95,30 @@ def tolerations_of(job: Job) -> list[Object]:
     return [each for each in found if isinstance(each, dict)] if isinstance(found, list) else []
 
 
+def _check_size(template: Object) -> None:
+    text = json.dumps(template, ensure_ascii=False, separators=(",", ":"))
+    if (size_bytes := len(text.encode(errors="replace"))) > MAX_TEMPLATE_BYTES:
+        raise BadTemplate(
+            f"there are {size_bytes:,} bytes of JSON, and the limit is {MAX_TEMPLATE_BYTES:,}: "
+            "move long text into a ConfigMap or the image"
+        )
+
+
+def _check_quantities(containers: list[Object]) -> None:
+    """The API server would refuse them without saying which."""
+    for index, container in enumerate(containers):
+        for kind in ("limits", "requests"):
+            # A copy, as looking for a section makes it.
+            amounts = _section({"resources": copy.copy(container.get("resources"))}, "resources", kind)
+            for name, quantity in amounts.items():
+                if quantity is not None and not _QUANTITY.fullmatch(str(quantity).strip()):
+                    raise BadTemplate(
+                        f"resources.{kind}.{name} is {str(quantity)[:40]!r}, "
+                        "not a quantity such as 2, 500m or 8Gi",
+                        *("spec", "containers", index, "resources", kind, name),
+                    )
+
+
 def _section(owner: Object, *keys: str) -> Object:
     """The nested mapping, made if it is absent."""
     for key in keys:
@@ -89,7 +126,7 @@ def _section(owner: Object, *keys: str) -> Object:
             owner[key] = {}
         owner = owner[key]
         if not isinstance(owner, dict):
-            raise BadTemplate(f"in spec.template, `{key}` must be a mapping")
+            raise BadTemplate(f"`{key}` must be a mapping")
     return owner
 
 
@@ -99,7 +136,7 @@ def _items(owner: Object, key: str) -> list[Object]:
         owner[key] = []
     items = owner[key]
     if not isinstance(items, list) or not all(isinstance(each, dict) for each in items):
-        raise BadTemplate(f"in spec.template, `{key}` must be a list of mappings")
+        raise BadTemplate(f"`{key}` must be a list of mappings")
     return items
 
 
@@ -107,11 +144,7 @@ def _resource(container: Object, name: str, *kinds: str) -> Decimal | None:
     """The amount under the first of `kinds` ("limits", "requests") that has one."""
     for kind in kinds:
         if (quantity := _section(container, "resources", kind).get(name)) is not None:
-            try:
-                return amount(quantity)
-            except ValueError:
-                problem = f"resources.{kind}.{name} is {quantity!r}, not a quantity such as 2, 500m or 8Gi"
-                raise BadTemplate(f"in spec.template, {problem}") from None
+            return amount(quantity)
     return None
 
 
@@ -139,7 +172,7 @@ def _identify(pod: Object, job: Job, *, name: str, trainer: str) -> None:
 
 def _start_with_agent(trainer: Object) -> None:
     command = trainer["command"]
-    python = command[0] if _PYTHON.fullmatch(command[0]) else "python3"
+    python = command[0] if is_python(command[0]) else "python3"
     trainer["command"] = [python, f"{INJECTED_DIR}/agent/run.py", "--", *command]
     # If the agent itself dies, its last output is the only evidence.
     trainer.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
@@ -148,14 +181,20 @@ def _start_with_agent(trainer: Object) -> None:
 def _pod_settings(job: Job, spec: Object, trainer: Object) -> settings.PodSettings:
     grace_seconds = spec.get("terminationGracePeriodSeconds", 30)
     if type(grace_seconds) is not int:
-        raise BadTemplate("in spec.template, `terminationGracePeriodSeconds` must be a whole number")
+        raise BadTemplate("`terminationGracePeriodSeconds` must be a whole number")
+    gpus = sum(whole(_resource(trainer, name, "limits")) or 0 for name in _GPU_RESOURCES)
+    if gpus > MAX_PROCESSES and not job.spec.processes_per_worker:
+        raise BadTemplate(
+            f"the trainer has {gpus:,} GPUs and so as many processes, and the limit is {MAX_PROCESSES}: "
+            "the number is for one pod, and spec.workers says how many pods there are"
+        )
     checkpoint = job.spec.checkpoint
     return settings.PodSettings(
         job_name=job.metadata.name,
         job_namespace=job.metadata.namespace,
         job_uid=job.metadata.uid,
         processes=job.spec.processes_per_worker,
-        gpus=sum(whole(_resource(trainer, name, "limits")) or 0 for name in _GPU_RESOURCES),
+        gpus=gpus,
         backend=job.spec.backend,
         grace_seconds=grace_seconds,
         checkpoint=None

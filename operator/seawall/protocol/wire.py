@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, TypeVar
 
 VERSION = 1
 OLDEST_VERSION = 1
-LOCAL_LIMIT_BYTES = 64 << 20  # within a pod
+LOCAL_LIMIT_BYTES = 1 << 30  # within a job: it holds the largest manifest, quoted as one string
 REMOTE_LIMIT_BYTES = 256 << 10  # from an agent to the coordinator
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ def from_plain(kind: type[T], plain: object) -> T:
     """Builds a `kind` from parsed JSON, checking every type. Raises ProtocolError."""
     try:
         return typing.cast(T, _parser(typing.cast(Any, kind))(plain))
-    except (TypeError, ValueError, OverflowError) as error:
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise ProtocolError(f"not a valid {kind.__name__}: {str(error)[:200]}") from None
 
 
@@ -124,6 +124,15 @@ def _parser(kind: Any) -> Parser:
 def _dataclass_parser(kind: Any) -> Parser:
     hints = typing.get_type_hints(kind)
     fields = {field.name: _parser(hints[field.name]) for field in dataclasses.fields(kind)}
-    return lambda value: kind(
-        **{name: fields[name](each) for name, each in _expect(value, dict).items() if name in fields}
-    )
+
+    def parse(value: Any) -> Any:
+        given = {}
+        for name, each in _expect(value, dict).items():
+            if name in fields:
+                try:
+                    given[name] = fields[name](each)
+                except (TypeError, ValueError) as error:
+                    raise TypeError(f"{name}: {error}") from None
+        return kind(**given)
+
+    return parse
