@@ -19,7 +19,7 @@ from seawall.checkpoint.manifest import Chunk, Contents, Damaged
 from seawall.checkpoint.tensorfile import TensorInfo
 from seawall.cli import documents, inputs
 from seawall.controller import timeline
-from seawall.coordinator import runner, server
+from seawall.coordinator import lines, rendezvous, runner, server
 from seawall.protocol import control, wire
 from seawall.protocol.limits import MAX_PROCESSES, MAX_URI_CHARACTERS
 from seawall.protocol.snapshots import DataPosition, LoadBegun
@@ -45,8 +45,8 @@ LIMITS = {
     "A message from an agent": wire.REMOTE_LIMIT_BYTES,
     "An agent's messages in a second": runner.MESSAGES_PER_SECOND,
     "A burst of an agent's messages": runner.MESSAGE_BURST,
-    "Rendezvous values, for each rank": runner.RENDEZVOUS_BYTES_PER_RANK,
-    "What an agent leaves unread": runner.UNREAD_LIMIT_BYTES,
+    "Rendezvous values, for each rank": rendezvous.BYTES_PER_RANK,
+    "What an agent leaves unread": lines.UNREAD_LIMIT_BYTES,
     "A message within a job": wire.LOCAL_LIMIT_BYTES,
     "Workers that are listed": LISTED_WORKERS,
     "Marks of the timeline": timeline.MOST_MARKS,
@@ -216,6 +216,7 @@ def test_an_agent_has_room_for_the_most_processes_and_for_eight_that_crash():
 
 def test_the_rate_of_messages():
     allowance = runner.Allowance(0)
-    assert allowance.take(0, cost=runner.MESSAGE_BURST)
-    assert allowance.take(1, cost=runner.MESSAGES_PER_SECOND)
-    assert not allowance.take(1, cost=1)
+    allowance.take(0, cost=runner.MESSAGE_BURST)
+    allowance.take(1, cost=runner.MESSAGES_PER_SECOND)
+    with pytest.raises(runner.TooMuch):
+        allowance.take(1, cost=1)
