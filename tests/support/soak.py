@@ -50,6 +50,7 @@ class Soak:
         self.submitted = 0
         self.distances = {}  # of the jobs that have ended
         self.steps = 0
+        self.complaints = []  # they fail the run, but only at its end, so that it can find more
         self.incidents = {}  # (job, number) -> cause
         self.advanced = {}  # job -> (its step, since when)
         self.nodes_by_job = {}
@@ -115,11 +116,13 @@ class Soak:
     def judge(self, job, status):
         assert status["phase"] == "Succeeded", f"{job.name} failed:\n{job.describe()}"
         result = torch.load(job.journal.directory / "result.pt")
-        steps = {status["step"], status["checkpoint"]["step"], result["steps"]}
-        assert len(steps) == 1, f"{job.name}: status, checkpoint and script disagree on the step: {steps}"
+        steps = (status["step"], status["checkpoint"]["step"], result["steps"])
+        if len(set(steps)) > 1:
+            self.complaints.append(f"{job.name}'s status, checkpoint and script end at the steps {steps}")
         distance = model.distance(result["weights"], model.reference(result["steps"]))
         self.say(f"{job.name} Succeeded after {result['steps']} steps, {distance:.2g} from the plain loop")
-        assert distance < model.TOLERANCE, f"{job.name} has other weights than the plain loop"
+        if not distance < model.TOLERANCE:
+            self.complaints.append(f"{job.name} has other weights than the plain loop")
         self.distances[job.name] = distance
         self.steps += result["steps"]
         if job.name not in LONG_JOBS:
@@ -181,7 +184,7 @@ def grown(life):
 
 
 def run(directory, *, seconds, seed):
-    """Raises AssertionError at the first broken promise."""
+    """Raises AssertionError for a broken promise."""
     with Sandbox(directory / "sandbox").up(NODES) as sandbox:
         soak = Soak(sandbox, directory)
         try:
@@ -204,6 +207,7 @@ def run(directory, *, seconds, seed):
     print(f"The operator's last life, of {(life[-1][0] - life[0][0]) / 60:.1f} minutes:")
     for name, (early, late) in growth(life).items():
         print(f"  {early:.1f} {name} in its second quarter, {late:.1f} in its last")
+    assert not soak.complaints, "; ".join(soak.complaints)
     assert not grown(life), f"the operator grew in {grown(life)}"
 
 
