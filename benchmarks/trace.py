@@ -74,11 +74,9 @@ def figures(results: report.Results) -> list[str]:
         f"Minutes {results['from_minute']:g} to {results['to_minute']:g} of `{results['trace']}`, played "
         f"{results['compression']:.3g} times faster in {duration(results['seconds'])}, on "
         f"{results['fewest_nodes']} to {results['nodes']} nodes.\n"
-        f"They have {results['changes']} changes, with {results['removals']} removals. "
-        f"The capacity allows {results['allowed_steps']:.0f} steps.\n"
+        f"They have {results['changes']} changes, with {results['removals']} removals.\n"
         f"One run, on {results['date']} with {results['machine']}.{warning}"
     )
-    share = runs["Seawall"]["share"]
     gaps = {name: 100 * abs(run["share"] - run["predicted_share"]) for name, run in runs.items()}
     words = {True: "met", False: "**missed**"}
     costs = {
@@ -87,14 +85,17 @@ def figures(results: report.Results) -> list[str]:
         "join_seconds": "a join",
         "arrival_seconds": "from a node's arrival to its first step",
     }
+
+    def shares(text: str, steps: float) -> tuple[str, ...]:
+        met = runs["Seawall"]["finished_steps"] >= LEAST_SHARE * steps
+        found = (f"{run['finished_steps'] / steps:.1%}" for run in runs.values())
+        return f"Share of the {steps:.0f} {text}", *found, f"Seawall at least {LEAST_SHARE:.0%}: {words[met]}"
+
     rows = [
         ("Steps finished", *(str(run["finished_steps"]) for run in runs.values()), ""),
-        (
-            "Share of those allowed",
-            *(f"{run['share']:.1%}" for run in runs.values()),
-            f"Seawall at least {LEAST_SHARE:.0%}: {words[share >= LEAST_SHARE]}",
-        ),
-        ("Simulated", *(f"{run['predicted_share']:.1%}" for run in runs.values()), ""),
+        shares("that healthy DDP would finish", results["healthy_ddp_steps"]),
+        shares("that compute alone allows", results["allowed_steps"]),
+        ("The latter, simulated", *(f"{run['predicted_share']:.1%}" for run in runs.values()), ""),
         (
             "Difference, in points",
             *(f"{gap:.1f}" for gap in gaps.values()),
@@ -153,6 +154,7 @@ def main(
         "changes": len(trace.changes) - 1,
         "removals": trace.removals,
         "allowed_steps": measures.allowed_steps(trace),
+        "healthy_ddp_steps": measures.allowed_steps(trace, step_seconds=costs["torchrun"].step_seconds),
         "torchrun_flags": " ".join(contenders.TORCHRUN_FLAGS),
         "contenders": {name: outcome(name, costs[name], steps[name], trace, whole) for name in STRATEGIES},
     }
