@@ -147,7 +147,7 @@ class Jobs:
     async def _rest(self, uid: str, slot: _Slot, delay: float | None) -> None:
         # A pass costs time for each pod, and each pod causes passes. Changes pile up during this pause,
         # which keeps the total in proportion to the job's size.
-        pause = max(0.01 + len(self.cache.pods_of(uid)) / 8000, slot.budget.pay(time.monotonic()))
+        pause = max(0.01 + len(self.cache.pods_of(uid)) / 2000, slot.budget.pay(time.monotonic()))
         await asyncio.sleep(pause)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(None if delay is None else delay - pause):

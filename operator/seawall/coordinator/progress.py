@@ -52,9 +52,10 @@ class Progress:
             self.charge(Use.DETECTION, now)
 
     def _charge_stall(self, latest: float) -> None:
-        stall = min(self._stall_owed, max(0, latest - self.ledger.until))
-        self._stall_owed -= stall
-        self.charge(Use.CHECKPOINT_STALL, self.ledger.until + stall)
+        if self._stall_owed:
+            stall = min(self._stall_owed, max(0, latest - self.ledger.until))
+            self._stall_owed -= stall
+            self.charge(Use.CHECKPOINT_STALL, self.ledger.until + stall)
 
     def note_stall(self, seconds: float) -> None:
         self._stall_owed += seconds
@@ -82,11 +83,8 @@ class Progress:
         if pause or beat.step_roster > self.roster > 0:
             self.charge(pause or Use.RECOVERY, at - max(steps, 1) * beat.step_seconds - self._stall_owed)
         self._charge_stall(at)
-        if steps > 0:
-            redone = min(beat.step, self.furthest_step) - self.step
-            self.charge(
-                Use.REDONE_WORK, self.ledger.until + (at - self.ledger.until) * max(redone, 0) / steps
-            )
+        if (redone := min(beat.step, self.furthest_step) - self.step) > 0:
+            self.charge(Use.REDONE_WORK, self.ledger.until + (at - self.ledger.until) * redone / steps)
         self.charge(Use.TRAINING, at)
         self.roster, self.step, self.stepped_at = beat.step_roster, beat.step, at
         self.furthest_step = max(self.furthest_step, beat.step)

@@ -18,6 +18,9 @@ MESSAGES_PER_SECOND = 200
 MESSAGE_BURST = 4000
 _BYTES_PER_MESSAGE = 2 << 10  # a longer one counts as several
 _RETRY_SECONDS = 1.0
+# A pass costs time for each worker, and each worker causes passes. So a job rests between two for a multiple
+# of what one takes: briefly before news of a member, which may be a loss, and longer before anything else.
+_SHORT_REST, _LONG_REST = 2, 12
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +54,9 @@ class Runner:
         self._stopped = False
         self._news = False  # an event awaits its pass
         self._timer: asyncio.TimerHandle | None = None
-        self._rested_at = 0.0
+        self._passed_at = self._pass_seconds = 0.0
         self._shown: object = None
+        self._untold = False  # the controller has yet to hear of a change
         self._allowances: dict[str, Allowance] = {}
         self._unsent: dict[str, Orders] = {}
         self._rendezvous = Rendezvous(0, 0)
@@ -75,13 +79,13 @@ class Runner:
         self._unsent.pop(pod, None)
         self._allowances.setdefault(pod, Allowance(self._now()))
         self.machine.connect(pod, self._now())
-        self._note_news()
+        self._note_news(pod)
 
     def disconnect(self, pod: str, line: Line) -> None:
         if self.lines.get(pod) is line:
             del self.lines[pod]
             self.machine.disconnect(pod)
-            self._note_news()
+            self._note_news(pod)
 
     def hear(self, pod: str, frame: bytes) -> None:
         """Raises ProtocolError."""
@@ -95,16 +99,14 @@ class Runner:
         if isinstance(message, (Put, Get)):
             self._meet(pod, message)
         elif self.machine.hear(pod, message, now):
-            self._note_news()
+            self._note_news(pod)
 
-    def _note_news(self) -> None:
-        if not self._news:
-            self._news = True
-            self._schedule(0)
+    def _note_news(self, pod: str) -> None:
+        self._news = True
+        self._schedule(0, rest=_SHORT_REST if pod in self.machine.job.lineup.ranks else _LONG_REST)
 
-    def _schedule(self, delay_seconds: float) -> None:
-        """A large job rests between passes for longer than a pass takes, so it cannot crowd out others."""
-        when = max(self._loop.time() + delay_seconds, self._rested_at)
+    def _schedule(self, delay_seconds: float, *, rest: float = _LONG_REST) -> None:
+        when = max(self._loop.time() + delay_seconds, self._passed_at + rest * self._pass_seconds)
         if self._stopped or (self._timer and self._timer.when() <= when):
             return
         if self._timer:
@@ -114,7 +116,7 @@ class Runner:
     def _wake(self) -> None:
         self._timer = None
         if self._unsent:
-            self._schedule(SHORTEST_SLICE_SECONDS)  # the agents' answers to them are still to come
+            self._schedule(SHORTEST_SLICE_SECONDS, rest=0)  # until the orders are out
         elif not self._news and (early_seconds := self.machine.deadline - self._now()) > 0:
             self._schedule(early_seconds)
         else:
@@ -128,13 +130,13 @@ class Runner:
             return
         try:
             self._unsent.update(self.machine.advance(self._now()))
-            self._notify()
+            self._note_changes()
         except Exception:  # whatever is wrong with this job, it must not be left without a timer
             log.exception("A pass of the coordinator failed")
-            self._rested_at = self._loop.time() + _RETRY_SECONDS
-            self._note_news()
+            self._news = True
+            self._schedule(_RETRY_SECONDS)
         else:
-            self._rested_at = self._loop.time() + 2 * (time.thread_time() - started)
+            self._passed_at, self._pass_seconds = self._loop.time(), time.thread_time() - started
             self._schedule(self.machine.deadline - self._now())
         if not self.share.held:
             self._send_orders()
@@ -153,8 +155,11 @@ class Runner:
             self.share.held = bool(self._unsent)
             if self._unsent:
                 self._loop.call_soon(self._send_orders)
+        if self._untold and not self._unsent:  # only now, or the controller's pass would hold up a roster
+            self._untold = False
+            self._on_change()
 
-    def _notify(self) -> None:
+    def _note_changes(self) -> None:
         job = self.machine.job
         shown = (
             self.machine.activity,
@@ -167,10 +172,9 @@ class Runner:
             [(pod, summary.standing(job, worker), worker.present) for pod, worker in job.workers.items()],
         )
         if shown != self._shown:
-            self._shown = shown
+            self._shown, self._untold = shown, True
             for pod in self._allowances.keys() - job.workers.keys():
                 del self._allowances[pod]
-            self._on_change()
 
     def _meet(self, pod: str, message: Put | Get) -> None:
         """Only members of the present roster take part; whatever carries another number is refused."""
