@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
-from seawall.coordinator import summary
+from seawall.coordinator import frames, summary
 from seawall.coordinator.facts import PodFact, Rules
 from seawall.coordinator.lines import SHORTEST_SLICE_SECONDS, Line, Share
 from seawall.coordinator.machine import Machine
@@ -92,7 +92,7 @@ class Runner:
         now, allowance = self._now(), self._allowances[pod]
         if len(frame) > _BYTES_PER_MESSAGE:
             allowance.take(now, cost=len(frame) / _BYTES_PER_MESSAGE)
-        message = wire.decode(frame)
+        message = frames.decode(frame)
         # Forming a gloo group can take one Get for each peer.
         peers = len(self.machine.job.lineup.members) if isinstance(message, Get) else 1
         allowance.take(now, cost=1 / max(1, peers))
@@ -184,6 +184,6 @@ class Runner:
         if self._rendezvous.roster != lineup.number:
             self._rendezvous = Rendezvous(lineup.number, len(lineup.members))
         meeting = self._rendezvous
-        for asker, frames in meeting.put(message) if isinstance(message, Put) else meeting.get(pod, message):
+        for asker, answer in meeting.put(message) if isinstance(message, Put) else meeting.get(pod, message):
             if line := self.lines.get(asker):
-                line.send(frames)
+                line.send(answer)
