@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from seawall.cli.checkpoints import command
 from seawall.protocol.snapshots import DataPosition
-from tests.checkpoint.pods import assert_same, commit, restore, tracking
+from tests.checkpoint.pods import assert_same, commit, restore, save_share, tracking
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/checkpoint-format-1"
 POSITION = DataPosition(step=12, epoch=1, dataset_length=100, batch_size=10, seed=7)
@@ -57,6 +57,22 @@ def test_list():
     assert (header.split()[:3], row.split()[:2]) == (["STEP", "EPOCH", "SIZE"], ["12", "1"])
     (entry,) = json.loads(run("list", FIXTURE, "--json").output)
     assert (entry["step"], entry["job"], entry["problem"]) == (12, "default/digits", None)
+
+
+@pytest.mark.parametrize(
+    ("position", "epoch"),
+    [
+        pytest.param(DataPosition(4, 1, dataset_length=35, batch_size=10), 0, id="an epoch's last step"),
+        pytest.param(DataPosition(5, 1, dataset_length=35, batch_size=10), 1, id="the next one's first"),
+        pytest.param(DataPosition(6, 2, dataset_length=35, batch_size=10, drop_last=True), 1, id="drop_last"),
+        pytest.param(DataPosition(6), 0, id="a loop of the script's own"),
+    ],
+)
+def test_list_shows_the_epoch_that_the_step_belongs_to(root, new_pod, position, epoch):
+    pod = new_pod()
+    save_share(pod, fixture_job(filled=True), 0, 1, position=position)
+    pod.until(lambda state: state.commit)
+    assert [entry["epoch"] for entry in json.loads(run("list", root, "--json").output)] == [epoch]
 
 
 def test_export_loads_into_the_plain_model_and_overwrites_nothing(tmp_path):

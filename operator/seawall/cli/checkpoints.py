@@ -15,6 +15,8 @@ from seawall.checkpoint.credentials import NoCredentials
 from seawall.checkpoint.keys import CheckpointId
 from seawall.checkpoint.manifest import Damaged, Manifest, NewerFormat
 from seawall.checkpoint.store import Store, StoreError, open_store
+from seawall.protocol.snapshots import DataPosition
+from seawall.training.order import Order
 
 _uri = click.argument("place", metavar="URI")
 _cloud_identity = click.option(
@@ -150,12 +152,20 @@ async def _row(store: Store, checkpoint: CheckpointId) -> dict[str, Any]:
 
 def _details(manifest: Manifest) -> dict[str, Any]:
     return {
-        "epoch": manifest.contents.position.epoch,
+        "epoch": _epoch(manifest.contents.position),
         "stopped": manifest.contents.position.stopped,
         "size_bytes": manifest.contents.size_bytes,
         "committed_at": f"{datetime.fromtimestamp(manifest.committed_at, UTC):%Y-%m-%dT%H:%M:%SZ}",
         "job": manifest.job,
     }
+
+
+def _epoch(position: DataPosition) -> int:
+    """That of the saved step, as its script saw it. The position's own is that of the step to come."""
+    if not position.step or not position.dataset_length or not position.batch_size:
+        return position.epoch
+    order = Order(position.dataset_length, position.batch_size, drop_last=position.drop_last)
+    return order.epoch(position.step) if order.steps_per_epoch else position.epoch
 
 
 def _print_table(rows: list[dict[str, Any]]) -> None:
