@@ -29,6 +29,7 @@ TORCH_DTYPES: dict[str, torch.dtype] = {
 }
 DTYPE_CODES = {dtype: code for code, dtype in TORCH_DTYPES.items()}
 
+_AS_THEY_ARE = frozenset((bool, int, str))
 _COLLECTIONS: dict[type, str] = {tuple: "tuple", set: "set", frozenset: "frozenset", torch.Size: "size"}
 _MAPPINGS: dict[type, str] = {
     dict: "dict",
@@ -84,6 +85,8 @@ def decode(tree: Any, tensors: Sequence[Tensor]) -> Any:
 
 
 def is_dtensor(value: object) -> TypeGuard["torch.distributed.tensor.DTensor"]:
+    if type(value) is Tensor:
+        return False
     # The module takes a second to import, and whoever has a DTensor has imported it.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
@@ -91,9 +94,13 @@ def is_dtensor(value: object) -> TypeGuard["torch.distributed.tensor.DTensor"]:
 
 def identity(tensor: Tensor) -> Hashable:
     """Equal for tensors that view the same elements. Empty ones have no address, so it uses none."""
-    local = tensor._local_tensor if type(tensor) is not Tensor and is_dtensor(tensor) else tensor
+    local = _local(tensor)
     view = (local.storage_offset(), local.stride(), local.is_conj(), local.is_neg())
     return (local.untyped_storage()._cdata, tensor.shape, tensor.dtype, view)
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
 
 
 def describe(path: Path) -> str:
@@ -114,12 +121,15 @@ class _Encoder:
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []
         self.paths: list[Path] = []
-        self._indices: dict[Hashable, int] = {}
+        self._first_at: dict[int, int] = {}  # by address
+        self._others: dict[Hashable, int] = {}  # those at an address that is taken, by identity
         self._open: set[int] = set()
 
     def node(self, value: Any, path: Path) -> Any:
         kind = type(value)
-        if value is None or kind in (bool, int, str):
+        if kind is Tensor:
+            return self._tensor(value, path)
+        if value is None or kind in _AS_THEY_ARE:
             return value
         if kind is float:
             return value if math.isfinite(value) else {"$": "float", "value": repr(value)}
@@ -181,8 +191,12 @@ class _Encoder:
         return {"$": "tensor", "index": self._index(pairs, path), "complex": True}
 
     def _index(self, tensor: Tensor, path: Path) -> int:
-        index = self._indices.setdefault(identity(tensor), len(self.tensors))
-        if index == len(self.tensors):
+        # Training waits for this. An address costs a tenth of an identity, and few tensors share one.
+        new = len(self.tensors)
+        index = self._first_at.setdefault(_local(tensor).data_ptr(), new)
+        if index != new and (own := identity(tensor)) != identity(self.tensors[index]):
+            index = self._others.setdefault(own, new)
+        if index == new:
             self.tensors.append(tensor.detach() if tensor.requires_grad else tensor)
             self.paths.append(path)
         return index

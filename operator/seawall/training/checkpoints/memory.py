@@ -1,7 +1,6 @@
 """The agent's slots, mapped into the trainer, and the private memory that a load gathers into."""
 
 import contextlib
-import ctypes
 import math
 import mmap
 from collections.abc import Sequence
@@ -68,14 +67,6 @@ def allocate(specs: Sequence[tuple[torch.Size, torch.dtype]]) -> list[Tensor]:
             tensors.append(torch.empty(shape, dtype=dtype, device="cpu"))
         offset += span
     return tensors
-
-
-def copy_on_one_core(target: Tensor, source: Tensor) -> None:
-    """Between copies torch's threads spin, on cores that the agent needs for the next file."""
-    if target.is_contiguous() and source.is_contiguous() and target.nbytes == source.nbytes:
-        ctypes.memmove(target.data_ptr(), source.data_ptr(), target.nbytes)
-    else:
-        target.copy_(source)
 
 
 def _clear_cuda_error() -> None:

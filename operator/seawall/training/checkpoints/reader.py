@@ -10,7 +10,8 @@ from torch import Tensor
 from seawall.checkpoint.manifest import Contents, Damaged, DataFile
 from seawall.training import codec
 from seawall.training.checkpoints import shards
-from seawall.training.checkpoints.memory import Mapped, allocate, copy_on_one_core
+from seawall.training.checkpoints.copying import copy_all
+from seawall.training.checkpoints.memory import Mapped, allocate
 from seawall.training.checkpoints.plan import Box, whole
 from seawall.training.errors import SeawallError
 from seawall.training.tracked import Tracked
@@ -53,13 +54,15 @@ class Reader:
         )
 
     def take(self, file: DataFile, memory: Mapped, offset: int) -> None:
+        pairs = []
         for chunk in file.chunks:
             stored, held = Box(chunk.offsets, chunk.sizes), self._boxes[chunk.tensor]
             if held is not None and (part := held.overlap(stored)):
                 local = self._locals[chunk.tensor]
                 source = memory.tensor(offset + chunk.start, local.dtype, chunk.sizes)
-                copy_on_one_core(local[part.within(held)], source[part.within(stored)])
+                pairs.append((local[part.within(held)], source[part.within(stored)]))
                 self._filled[chunk.tensor] += math.prod(part.sizes)
+        copy_all(pairs, threads=1)  # the agent needs the other cores for the next files
 
     def state(self) -> Any:
         """Raises Damaged."""

@@ -12,11 +12,14 @@ from seawall.checkpoint.tensorfile import TensorInfo
 from seawall.protocol import wire
 from seawall.training import codec
 from seawall.training.checkpoints import shards
+from seawall.training.checkpoints.copying import copy_all
 from seawall.training.checkpoints.memory import Mapped
 from seawall.training.checkpoints.plan import Entry, Plan, plan, whole
 from seawall.training.tracked import Tracked
 
 Index = tuple[slice, ...] | None  # None: all of the tensor
+
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode  # the codec refuses cycles
 
 
 @dataclass
@@ -59,7 +62,7 @@ class Writer:
         if self._prepared is None or self._prepared.signature != signature:
             entries = _entries(encoded, frozen)
             self._prepared = _prepare(signature, entries, share, shares)
-        state_json = json.dumps(encoded.tree if share == 0 else None, separators=(",", ":"))
+        state_json = _to_json(encoded.tree if share == 0 else None)
         return Draft(self._prepared, encoded.tensors, state_json)
 
     def write(self, draft: Draft, path: str, live_paths: Collection[str]) -> None:
@@ -96,9 +99,8 @@ class Writer:
                     if source.device == device:
                         target.copy_(source, non_blocking=True)
             streams.append(stream)
-        for target, source in zip(targets, sources, strict=True):
-            if not source.is_cuda:
-                target.copy_(source)
+        pairs = zip(targets, sources, strict=True)
+        copy_all((pair for pair in pairs if not pair[1].is_cuda), threads=torch.get_num_threads())
         for stream in streams:
             stream.synchronize()
 
