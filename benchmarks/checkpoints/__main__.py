@@ -1,0 +1,153 @@
+"""Measures what a checkpoint costs, beside PyTorch's savers and the raw store."""
+
+import argparse
+import contextlib
+import datetime
+import json
+import platform
+import signal
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from benchmarks import report
+from benchmarks.checkpoints import contenders
+from benchmarks.checkpoints.agent import Stalled
+from benchmarks.checkpoints.job import MB, Job
+from benchmarks.checkpoints.timing import wake_free_memory
+from seawall.sandbox.store import Store
+
+_SCALING_ROUNDS = 3
+_STARTED = time.monotonic()
+
+
+def say(text: str) -> None:
+    print(f"{time.monotonic() - _STARTED:5.0f} s  {text}", flush=True)
+
+
+def take_turns(job: Job, turns: contenders.Contenders, rounds: int) -> dict[str, list[float]]:
+    samples = defaultdict(list)
+    for number in range(1, rounds + 1):
+        for name, contender in turns.items():
+            wake_free_memory(job.size_bytes)
+            samples[name].append(round(contender(), 6))
+            say(
+                f"{job.size_bytes / MB:.0f} MB, round {number} of {rounds}: {name}, {samples[name][-1]:.3f} s"
+            )
+    return samples
+
+
+def medians(samples: Mapping[str, Sequence[float]]) -> dict[str, float]:
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def ratios(stalls: Mapping[str, float], transfers: Mapping[str, float]) -> dict[str, float]:
+    def of_raw(kind: str, ours: str) -> float:
+        best = min(seconds for name, seconds in transfers.items() if name.startswith(f"raw {kind}"))
+        return best / transfers[ours]
+
+    ours, copy = stalls["seawall"], stalls["memory copy"]
+    return {
+        "stall / memory copy (target: at most 1.3)": ours / copy,
+        "the same without the check for NaN": stalls["seawall, without the check for NaN"] / copy,
+        "stall / dcp.async_save (target: at most 0.5)": ours / stalls["dcp.async_save"],
+        "upload rate / best raw (target: at least 0.7)": of_raw("upload", "seawall upload"),
+        "restore rate / best raw (target: at least 0.7)": of_raw("download", "seawall restore"),
+    }
+
+
+def compare(size_mb: int, rounds: int, store: Store, scratch: Path) -> dict[str, Any]:
+    with contextlib.closing(Job(size_mb * MB, store)) as job:
+        first_stall = job.warm_up()
+        stalls = take_turns(job, contenders.stalls(job, scratch), rounds)
+        transfers = take_turns(job, contenders.transfers(job, store), rounds)
+    return {
+        "size_mb": job.size_bytes / MB,
+        "first_stall_seconds": first_stall,
+        "stall_seconds": medians(stalls),
+        "transfer_seconds": medians(transfers),
+        "ratios": ratios(medians(stalls), medians(transfers)),
+        "samples": stalls | transfers,
+    }
+
+
+def scale(size_mb: int, rounds: int, store: Store) -> dict[str, float]:
+    with contextlib.closing(Job(size_mb * MB, store)) as job:
+        say(f"{job.size_bytes / MB:.0f} MB: warming up, then watching memory for a round")
+        job.warm_up()
+        turns = {"stall": job.stall, "upload": job.upload, "restore": job.restore}
+        with job.peak_memory() as peaks:  # in one round only, since sampling takes time
+            watched = {name: turn() for name, turn in turns.items()}
+        others = take_turns(job, turns, rounds - 1)
+    seconds = medians({name: [first, *others.get(name, ())] for name, first in watched.items()})
+    return {"size_mb": job.size_bytes / MB, **{f"{name}_seconds": s for name, s in seconds.items()}, **peaks}
+
+
+def measure(options: argparse.Namespace, store: Store, scratch: Path) -> report.Results:
+    """Saves as it goes. A part that this run leaves out keeps its earlier results."""
+    results = report.read(options.output) if options.only else {}
+
+    def save(**parts: object) -> None:
+        results.update(parts)
+        options.output.parent.mkdir(parents=True, exist_ok=True)
+        options.output.write_text(json.dumps(results, indent=2) + "\n")
+
+    busy_percent = psutil.cpu_percent(1)
+    store.start()
+    if options.only != "scaling":
+        save(
+            machine=f"{psutil.cpu_count()} cores, {platform.machine()}, torch {torch.__version__}",
+            date=datetime.date.today().isoformat(),
+            busy_percent_before=busy_percent,
+            rounds=options.rounds,
+            comparison=compare(options.size_mb, options.rounds, store, scratch),
+            scaling=results.get("scaling", []),
+        )
+    if options.only != "comparison":
+        rows = []
+        for size_mb in options.scaling_mb:
+            rows.append(scale(size_mb, min(options.rounds, _SCALING_ROUNDS), store))
+            save(scaling=rows, busy_percent_before_scaling=busy_percent)
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.checkpoints", description=__doc__)
+    parser.add_argument("--size-mb", type=int, default=500, help="the size at which to compare")
+    parser.add_argument("--scaling-mb", type=int, nargs="*", default=[200, 500, 1000, 2000])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", choices=("comparison", "scaling"), help="keep the other part's results")
+    parser.add_argument(
+        "--output", type=Path, default=report.CHECKPOINTS, help="another file leaves the docs alone"
+    )
+    options = parser.parse_args()
+    if min(options.size_mb, options.rounds, *options.scaling_mb) < 1:
+        parser.error("Sizes and --rounds must be at least 1.")
+    if options.only == "scaling" and "comparison" not in report.read(options.output):
+        parser.error(f"{options.output} has no comparison to add to. Run without --only.")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+    with tempfile.TemporaryDirectory(prefix="seawall-bench-") as scratch:
+        store = Store(Path(scratch, "s3"))
+        try:
+            results = measure(options, store, Path(scratch))
+        except Stalled as error:
+            sys.exit(str(error))
+        finally:
+            store.stop()
+    print("", *report.checkpoint_figures(results), sep="\n\n")
+    if options.output == report.CHECKPOINTS:
+        report.publish({}, results)
+
+
+if __name__ == "__main__":
+    main()
