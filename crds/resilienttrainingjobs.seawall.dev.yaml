@@ -337,136 +337,200 @@ spec:
                               items:
                                 type: string
                             env:
+                              description: As in any pod, and of its type there.
                               x-kubernetes-preserve-unknown-fields: true
                             envFrom:
+                              description: As in any pod, and of its type there.
                               x-kubernetes-preserve-unknown-fields: true
                             image:
+                              description: As in any pod, and of its type there.
                               x-kubernetes-preserve-unknown-fields: true
                             imagePullPolicy:
+                              description: As in any pod, and of its type there.
                               x-kubernetes-preserve-unknown-fields: true
                             lifecycle:
+                              description: As in any pod, and of its type there.
                               x-kubernetes-preserve-unknown-fields: true
                             livenessProbe:
+                              description: As in any pod, and of its type there.
                               x-kubernetes-preserve-unknown-fields: true
                             ports:
+                              description: As in any pod, and of its type there.
                               x-kubernetes-preserve-unknown-fields: true
                             readinessProbe:
+                              description: As in any pod, and of its type there.
                               x-kubernetes-preserve-unknown-fields: true
                             resizePolicy:
+                              description: As in any pod, and of its type there.
                               x-kubernetes-preserve-unknown-fields: true
                             resources:
+                              description: As in any pod, and of its type there.
                               x-kubernetes-preserve-unknown-fields: true
                             restartPolicy:
+                              description: As in any pod, and of its type there.
                               x-kubernetes-preserve-unknown-fields: true
                             restartPolicyRules:
+                              description: As in any pod, and of its type there.
                               x-kubernetes-preserve-unknown-fields: true
                             securityContext:
+                              description: As in any pod, and of its type there.
                               x-kubernetes-preserve-unknown-fields: true
                             startupProbe:
+                              description: As in any pod, and of its type there.
                               x-kubernetes-preserve-unknown-fields: true
                             stdin:
+                              description: As in any pod, and of its type there.
                               x-kubernetes-preserve-unknown-fields: true
                             stdinOnce:
+                              description: As in any pod, and of its type there.
                               x-kubernetes-preserve-unknown-fields: true
                             terminationMessagePath:
+                              description: As in any pod, and of its type there.
                               x-kubernetes-preserve-unknown-fields: true
                             terminationMessagePolicy:
+                              description: As in any pod, and of its type there.
                               x-kubernetes-preserve-unknown-fields: true
                             tty:
+                              description: As in any pod, and of its type there.
                               x-kubernetes-preserve-unknown-fields: true
                             volumeDevices:
+                              description: As in any pod, and of its type there.
                               x-kubernetes-preserve-unknown-fields: true
                             volumeMounts:
+                              description: As in any pod, and of its type there.
                               x-kubernetes-preserve-unknown-fields: true
                             workingDir:
+                              description: As in any pod, and of its type there.
                               x-kubernetes-preserve-unknown-fields: true
                           required:
                           - name
                           x-kubernetes-preserve-unknown-fields: true
                         maxItems: 64
                       activeDeadlineSeconds:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       affinity:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       automountServiceAccountToken:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       dnsConfig:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       dnsPolicy:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       enableServiceLinks:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       ephemeralContainers:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       evictionResponders:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       hostAliases:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       hostIPC:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       hostNetwork:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       hostPID:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       hostUsers:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       hostname:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       hostnameOverride:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       imagePullSecrets:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       initContainers:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       nodeName:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       nodeSelector:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       os:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       overhead:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       preemptionPolicy:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       priority:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       priorityClassName:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       readinessGates:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       resourceClaims:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       resources:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       restartPolicy:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       runtimeClassName:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       schedulerName:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       schedulingGates:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       schedulingGroup:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       securityContext:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       serviceAccount:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       serviceAccountName:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       setHostnameAsFQDN:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       shareProcessNamespace:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       subdomain:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       terminationGracePeriodSeconds:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       tolerations:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       topologySpreadConstraints:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                       volumes:
+                        description: As in any pod, and of its type there.
                         x-kubernetes-preserve-unknown-fields: true
                     required:
                     - containers
@@ -482,6 +546,7 @@ spec:
                         && size(c.command) > 0))
                     x-kubernetes-preserve-unknown-fields: true
                   metadata:
+                    description: As in any pod, and of its type there.
                     x-kubernetes-preserve-unknown-fields: true
                 required:
                 - spec

@@ -123,6 +123,16 @@ def frame_begins(size_bytes, limit_bytes):
         loop.run(receive())
 
 
+def test_rendezvous_values():
+    def put(size_bytes):
+        empty = len(wire.encode(control.Put(1, "key", "")))
+        rendezvous.Rendezvous(1, ranks=2).put(control.Put(1, "key", "x" * (size_bytes - empty)))
+
+    put(2 * rendezvous.BYTES_PER_RANK)
+    with pytest.raises(wire.ProtocolError, match="over their limit"):
+        put(2 * rendezvous.BYTES_PER_RANK + 1)
+
+
 PARSERS = {
     "URI": (MAX_URI_CHARACTERS, ValueError, lambda n: uri.parse("s3://b/".ljust(n, "x"))),
     "torchrun": (

@@ -7,6 +7,11 @@ from typing import Any, ClassVar, Self
 from pydantic import BaseModel, ConfigDict, model_validator
 from pydantic.alias_generators import to_camel
 
+UNTYPED = {
+    "description": "As in any pod, and of its type there.",
+    "x-kubernetes-preserve-unknown-fields": True,
+}
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -18,7 +23,7 @@ class Rule:
 
 
 def _extend(schema: dict[str, Any], model: type["Model"]) -> None:
-    schema["properties"] |= {name: {"x-kubernetes-preserve-unknown-fields": True} for name in model.untyped}
+    schema["properties"] |= {name: dict(UNTYPED) for name in model.untyped}
     if model.rules:
         schema["x-kubernetes-validations"] = [{"rule": r.cel, "message": r.message} for r in model.rules]
 

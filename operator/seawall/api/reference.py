@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from seawall.api import crd, names
 from seawall.api.crd import Schema
 from seawall.api.job import MAX_NAME_LENGTH
+from seawall.api.model import UNTYPED
 
 _INTRODUCTION = f"""\
 <!-- Generated from operator/seawall/api by `make generate`. Do not edit. -->
@@ -67,7 +68,7 @@ def page() -> str:
 
 def _fields(node: Schema, prefix: str = "") -> Iterator[tuple[str, Schema, bool]]:
     for name, field in node.get("properties", {}).items():
-        if "description" not in field:
+        if field == UNTYPED:
             continue  # a pod's own field, which Kubernetes documents
         yield prefix + name, field, name in node.get("required", ())
         yield from _fields(field, f"{prefix}{name}.")
