@@ -19,6 +19,7 @@ from seawall.checkpoint.manifest import Chunk, Contents, Damaged
 from seawall.checkpoint.tensorfile import TensorInfo
 from seawall.cli import documents, inputs
 from seawall.controller import timeline
+from seawall.controller.pods import BadTemplate, Installation, build_pod
 from seawall.coordinator import lines, rendezvous, runner, server
 from seawall.protocol import control, wire
 from seawall.protocol.limits import MAX_PROCESSES, MAX_URI_CHARACTERS
@@ -27,7 +28,7 @@ from seawall.sandbox.client import RequestError
 from seawall.sandbox.lifecycle import MAX_NODES
 from tests.api.test_crd import SIDECAR, dry_run
 from tests.cli.running import run
-from tests.controller.builders import TRAINER, manifest, template
+from tests.controller.builders import TRAINER, job, manifest, template
 
 PAGE = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
 LIMITS = {
@@ -38,6 +39,7 @@ LIMITS = {
     "Containers in the template": spec.MAX_CONTAINERS,
     "A timeout or interval": spec.MAX_SECONDS,
     "The template, as JSON": spec.MAX_TEMPLATE_BYTES,
+    "Levels of nesting in the template": spec.MAX_TEMPLATE_DEPTH,
     "A shell script that is the command": shell.MAX_SCRIPT_BYTES,
     "A manifest": manifests.MAX_BYTES,
     "A tensor's dimensions": manifests.MAX_DIMENSIONS,
@@ -53,7 +55,7 @@ LIMITS = {
     "A file that is read": inputs.MAX_FILE_BYTES,
     "A job file, also with its aliases written out": documents.MAX_CHARACTERS,
     "Values in one of its documents": documents.MAX_VALUES,
-    "Levels of nesting": documents.MAX_DEPTH,
+    "Levels of nesting in a file": documents.MAX_DEPTH,
     "Nodes in the sandbox": MAX_NODES,
 }
 
@@ -133,7 +135,13 @@ def test_rendezvous_values():
         put(2 * rendezvous.BYTES_PER_RANK + 1)
 
 
+def pod_of_depth(levels):
+    nested = json.loads("[" * (levels - 2) + "]" * (levels - 2))  # below the template and its spec
+    return build_pod(job(template=template(typo=nested)), Installation("", "", ""), name="pod")
+
+
 PARSERS = {
+    "template": (spec.MAX_TEMPLATE_DEPTH, BadTemplate, pod_of_depth),
     "URI": (MAX_URI_CHARACTERS, ValueError, lambda n: uri.parse("s3://b/".ljust(n, "x"))),
     "torchrun": (
         MAX_PROCESSES,

@@ -11,7 +11,7 @@ from decimal import Decimal
 from seawall.agent.command import is_python
 from seawall.api import names
 from seawall.api.job import Job
-from seawall.api.spec import MAX_TEMPLATE_BYTES
+from seawall.api.spec import MAX_TEMPLATE_BYTES, MAX_TEMPLATE_DEPTH, PassedThrough
 from seawall.checkpoint import uri
 from seawall.controller.kube import Object
 from seawall.controller.quantities import amount, memory_text, whole
@@ -70,6 +70,7 @@ def build_pod(
     avoided_nodes: Collection[str] = (),
 ) -> Object:
     """Raises BadTemplate. Whatever else is wrong with the template is for the API server to name."""
+    _check_depth(job.spec.template, MAX_TEMPLATE_DEPTH)
     pod = copy.deepcopy(job.spec.template.model_dump(by_alias=True, exclude_unset=True))
     spec = pod["spec"]
     _check_size(pod)
@@ -93,6 +94,16 @@ def build_pod(
 def tolerations_of(job: Job) -> list[Object]:
     found = (job.spec.template.spec.model_extra or {}).get("tolerations")
     return [each for each in found if isinstance(each, dict)] if isinstance(found, list) else []
+
+
+def _check_depth(value: object, levels_left: int) -> None:
+    """Copying and serialising recurse, and would fail with no word of why."""
+    inner = dict(value) if isinstance(value, PassedThrough) else value
+    if isinstance(inner, dict | list):
+        if not levels_left:
+            raise BadTemplate(f"values are nested over {MAX_TEMPLATE_DEPTH} levels deep, as no pod's are")
+        for each in inner.values() if isinstance(inner, dict) else inner:
+            _check_depth(each, levels_left - 1)
 
 
 def _check_size(template: Object) -> None:
