@@ -189,6 +189,8 @@ def main() -> None:
         if not frameworks:
             sys.exit(1)  # the agent then starts its trainers cold
         os.execv(sys.executable, sys.orig_argv[: -len(frameworks)])
+    if heap := sys.modules.get("seawall.training.heap"):
+        heap.retain_freed_memory()  # children inherit it, so a script's first step reuses its temporaries
     server = Server(Path(sys.argv[1]))
     gc.freeze()  # the collector would otherwise touch, and so copy, every shared page in each child
     os.write(0, b"!")

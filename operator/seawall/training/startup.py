@@ -13,7 +13,7 @@ import torch.distributed as dist
 from seawall.protocol.control import Exit, ExitKind, Remark
 from seawall.protocol.local import Farewell, Situation
 from seawall.protocol.terms import Backend, Cause
-from seawall.training import nccl
+from seawall.training import heap, nccl
 from seawall.training.ballots import Ballot
 from seawall.training.collectives import Collectives
 from seawall.training.errors import Corruption, DeviceOutOfMemory, Interrupted, Misuse, SeawallError
@@ -33,6 +33,7 @@ def choose_device(link: Link) -> tuple[torch.device, type[Collectives]]:
         if me.settings.gpus:
             message = "torch does not see the pod's GPUs, so it trains on the CPU. Use a CUDA build of torch."
             link.send(Remark("GpuUnused", message, warning=True))
+        heap.retain_freed_memory()
         return torch.device("cpu"), Gloo
     if me.local_world_size > gpus and wanted is not Backend.GLOO:
         raise Misuse(
