@@ -251,6 +251,9 @@ class Job:
         """Asks for a seat, and returns with the job's state."""
         team = self._team
         team.place = places.find(team, self._sync.by)
+        if team.mode is Mode.IN_PLACE and self._link.supervised and self._link.roster.world_size:
+            assert self._replica is not None
+            self._replica.expect_a_copy()
         self._link.stand(stage=Stage.READY, total_steps=total_steps)
         if team.mode is Mode.IN_PLACE:
             team.regroup(between_steps=True)

@@ -58,6 +58,11 @@ class Replica:
         self.may_rehearse = False  # as a joiner, it can leave again to compile
         self.rehearsed = False
         self.alike = True  # all holders have the same state
+        self._scratch = transfer.Scratch()
+
+    def expect_a_copy(self) -> None:
+        """Before asking to join a job that is running, does the part of a handover that needs no donor."""
+        self._scratch = transfer.Scratch(transfer.expected_sizes(self.tracked))
 
     @property
     def position(self) -> DataPosition:
@@ -83,6 +88,7 @@ class Replica:
             self._check_data(self._inherited)
 
     def seed(self, group: Group) -> bool:
+        self._scratch.release()  # a load needs the memory
         if not self._link.supervised:
             return self.sharded or group.rank == 0
         if not self.sharded and group.rank:
@@ -166,7 +172,8 @@ class Replica:
             self._link.send(Acquaintance(group.colleagues[party[0]].vault))
             tree, specs, position, micro_batch_size = tally.told("offer")[party[0]]
             self._take(wire.from_plain(DataPosition, json.loads(position)), micro_batch_size)
-            self.tracked.load_state_dict(codec.decode(tree, transfer.receive(channel, specs)), adopt=True)
+            tensors = transfer.receive(channel, specs, self._scratch)
+            self.tracked.load_state_dict(codec.decode(tree, tensors), adopt=True)
         if own:
             group.retire(own)
 
