@@ -172,8 +172,8 @@ class ElasticJob(Job):
 
 
 def yield_control_plane(sandbox: Sandbox) -> None:
-    """On a cluster Kubernetes has machines of its own, so here it gets only what the workers leave."""
-    for server in ("etcd", "apiserver", "controller-manager", "scheduler"):
+    """On a cluster these servers have machines of their own, so here they get only what the workers leave."""
+    for server in ("etcd", "apiserver", "controller-manager", "scheduler", "store"):
         process = Path("/proc", str(sandbox.pid(server)))
         for thread in (process / "task").iterdir():
             with contextlib.suppress(ProcessLookupError):
