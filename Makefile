@@ -29,7 +29,7 @@ minikube: ## The same on minikube
 	images/try minikube
 
 test: setup ## Run the tests
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup
 
 test-cluster: setup ## Run the tests on real kubelets: as root here, or on the cluster of CLUSTER_KUBECONFIG=FILE
 	tests/cluster/run $(BIN)/python

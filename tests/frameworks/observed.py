@@ -40,7 +40,11 @@ class Actions(Traps):
 def place():
     """The step in flight, the rank and the world size. A script without Seawall counts from its own start."""
     if _joined:
-        return {"step": _joined[0]._replica.step + 1, "rank": _joined[0].rank, "size": _joined[0].world_size}
+        return {
+            "step": _joined[0]._member.replica.step + 1,
+            "rank": _joined[0].rank,
+            "size": _joined[0].world_size,
+        }
     return {"step": len(calls), "rank": dist.get_rank(), "size": dist.get_world_size()}
 
 

@@ -105,7 +105,7 @@ def test_a_straggler_gets_a_smaller_share(crew):
             "delay",
             "loss",
             rank=rank,
-            seconds_per_sample=0.03 if rank == 2 else 0.01,
+            seconds_per_sample=0.06 if rank == 2 else 0.02,
             always=True,
             quiet=True,
         )

@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import functools
-import math
 import os
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -17,24 +16,19 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from seawall.protocol import local
 from seawall.protocol.control import Stage
 from seawall.protocol.terms import Mode
-from seawall.training import codec, collectives, evaluate, integrity, misuse, places, startup, streams
+from seawall.training import collectives, evaluate, misuse, startup, streams
 from seawall.training.backward import Backward, LossFunction
-from seawall.training.ballots import Ballot
-from seawall.training.errors import Interrupted, Misuse
+from seawall.training.errors import Misuse
 from seawall.training.feed import Feed
 from seawall.training.gate import Gate
-from seawall.training.group import Group
-from seawall.training.link import AgentLink
 from seawall.training.loader import Loader, Pieces
+from seawall.training.member import Member
 from seawall.training.order import Order, derive
-from seawall.training.replica import Replica
+from seawall.training.ownloop import OwnLoop
 from seawall.training.seeds import reseed
 from seawall.training.shares import ShareLoader
-from seawall.training.standalone import StandaloneLink
 from seawall.training.sync.allreduce import AllReduce
 from seawall.training.sync.strategy import Strategy
-from seawall.training.team import Team
-from seawall.training.tracked import Tracked
 
 _joined: list["Job"] = []
 
@@ -84,23 +78,14 @@ class Job:
     """What `seawall.join()` returns."""
 
     def __init__(self, mode: Mode) -> None:
-        link = AgentLink(mode) if local.AGENT_SOCKET in os.environ else StandaloneLink(mode)
-        if isinstance(link, AgentLink):
-            startup.report_to_agent(link)
-        self.device, backend = startup.choose_device(link)
-        integrity.self_test(self.device)
-        self._link, self._tracked = link, Tracked()
-        self._sync: Strategy = AllReduce()
-        self._team = Team(link, mode, backend, self.device, self._sync)
-        self._vitals = self._team.vitals
-        self._gate: Gate | None = None
-        self._replica: Replica | None = None
-        self._order: Order | None = None  # of job.loader()
-        self._in_loop = self._stop_wanted = False
+        self._member = member = Member(mode)
+        self._link, self._team, self._tracked = member.link, member.team, member.tracked
+        self._own_loop = OwnLoop(member)
+        self.device = member.team.device
         self._loops: weakref.WeakSet[Generator[Step, None, None]] = weakref.WeakSet()
         atexit.register(self._close, os.getpid())
         if mode is Mode.RESTART:
-            startup.start_default_group(self._team, backend)
+            startup.start_default_group(self._team, member.backend)
 
     def _close(self, pid: int) -> None:
         """Process groups must be gone before the interpreter is, even if the script kept its iterator."""
@@ -148,7 +133,7 @@ class Job:
 
     def track(self, **objects: Any) -> None:
         """Makes anything with `state_dict()` and `load_state_dict()` part of the job's state."""
-        if self._gate:
+        if self._member.gate:
             raise Misuse(
                 "job.track() was called after the state was restored. Track everything before the loop."
             )
@@ -210,11 +195,11 @@ class Job:
             int(each) for each in (max_steps, epochs and epochs * order.steps_per_epoch) if each is not None
         ]
         loader = Loader(Pieces(dataset, order, collate_fn), self.device, num_workers)
-        feed = Feed(order, loader, self._vitals, total_steps=min(limits, default=None))
+        feed = Feed(order, loader, self._member.vitals, total_steps=min(limits, default=None))
         feed.micro_batch_size, feed.group_size = micro_batch_size, group_size
-        sync = sync or self._sync
+        sync = sync or self._member.sync
         backward = Backward(self._team, self._tracked, feed, sync)
-        self._loops.add(loop := self._iterate(self._prepare(sync, feed, backward), feed, backward))
+        self._loops.add(loop := self._iterate(self._member.prepare(sync, feed, backward), feed, backward))
         return loop
 
     def _check_sync(self, sync: object) -> None:
@@ -229,58 +214,17 @@ class Job:
                 "DistributedDataParallel average gradients by themselves. Track the plain model."
             )
 
-    def _prepare(self, sync: Strategy, feed: Feed | None, backward: Backward | None) -> Gate:
-        if self._gate:
-            raise Misuse(
-                "A job has one loop: job.steps() or job.restore() was called before. Pass epochs= to "
-                "job.steps(), and switch between phases by step.number."
-            )
-        if self._tracked.directories() and self._tracked.sharded:
-            raise Misuse("A seawall.Directory cannot be tracked beside a sharded model. Track the objects.")
-        codec.encode(self._tracked.state_dict())  # refuses now what could not be saved later
-        self._team.state = self._replica = Replica(self._link, self._tracked, self._vitals, feed)
-        self._replica.may_rehearse = self._team.mode is Mode.IN_PLACE and self._link.supervised
-        self._team.wiring = self._sync = sync
-        self._replica.alike = sync.exact
-        sync.attach(self._team, self._tracked)
-        self._gate = Gate(self._team, self._replica, sync, feed, backward)
-        self._gate.stop_wanted = self._stop_wanted
-        return self._gate
-
-    def _enter(self, total_steps: int | None) -> None:
-        """Asks for a seat, and returns with the job's state."""
-        team = self._team
-        team.place = places.find(team, self._sync.by)
-        if team.mode is Mode.IN_PLACE and self._link.supervised and self._link.roster.world_size:
-            assert self._replica is not None
-            self._replica.expect_a_copy()
-        self._link.stand(stage=Stage.READY, total_steps=total_steps)
-        if team.mode is Mode.IN_PLACE:
-            team.regroup(between_steps=True)
-        else:
-            try:
-                with team.waiting():
-                    team.settle(team.current, between_steps=True)
-            except Interrupted as error:
-                team.give_up(team.current, error)
-        self._in_loop = True
-
-    def _exit(self, stage: Stage) -> None:
-        self._in_loop = False
-        self._link.stand(stage=stage)
-        self._team.disband()
-
     def _iterate(self, gate: Gate, feed: Feed, backward: Backward) -> Generator[Step, None, None]:
         def check_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:
             if not backward.computing:
                 misuse.check_optimizer(optimizer, self._tracked)
 
-        assert self._replica is not None
+        assert self._member.replica is not None
         stage, hook = Stage.LEFT, register_optimizer_step_pre_hook(check_optimizer)
         try:
-            self._enter(feed.total_steps)
+            self._member.enter(feed.total_steps)
             while gate.open():
-                step = Step(self._replica.step + 1, feed.order, backward)
+                step = Step(self._member.replica.step + 1, feed.order, backward)
                 backward.calls.clear()
                 feed.forget()
                 reseed("body", feed.order.seed, step.number, 0, device=self.device)
@@ -291,7 +235,7 @@ class Job:
             reseed("after the loop", feed.order.seed, device=self.device)
         finally:
             hook.remove()
-            self._exit(stage)
+            self._member.exit(stage)
             backward.close()
             feed.loader.close()
 
@@ -304,38 +248,16 @@ class Job:
         must call it, and they share the work; before or after the loop each caller does all of it.
         """
         evaluation = evaluate.Evaluation(dataset, fn, batch_size, collate_fn, self.device)
-        in_lockstep = self._team.mode is Mode.RESTART
-
-        def attempt(group: Group) -> Ballot:
-            def each_batch() -> None:
-                self._vitals.worked()
-                group.check()
-
-            warm = [rank for rank in range(group.size) if rank not in group.cold]
-            turn = warm.index(group.rank) if group.rank in warm else None
-            return evaluation.share(turn, len(warm), in_lockstep=in_lockstep, each_batch=each_batch)
-
-        with evaluate.evaluating(self._tracked.modules()):
-            if not self._in_loop:
-                return evaluate.means(
-                    evaluation.share(0, 1, in_lockstep=False, each_batch=self._vitals.worked)
-                )
-            with self._sync.averaged(evaluation.what):
-                tally = self._team.agree(evaluation.what, attempt)
-        assert self._replica is not None
-        reseed("evaluated", self._replica.step, device=self.device)
-        return evaluate.means(tally)
+        return self._member.evaluate(evaluation)
 
     def stop(self) -> None:
         """Ends the loop on all ranks after the present step. A job that is resumed stays stopped."""
-        self._stop_wanted = True
-        if self._gate:
-            self._gate.stop_wanted = True
+        self._member.stop()
 
     @contextlib.contextmanager
     def busy(self, seconds: float) -> Iterator[None]:
         """Excuses up to `seconds` of other work, which would otherwise look like a hang."""
-        with self._vitals.busy(seconds):
+        with self._member.vitals.busy(seconds):
             yield
 
     def loader(
@@ -371,12 +293,7 @@ class Job:
         )
         if not order.steps_per_epoch:
             raise Misuse(f"The dataset's {order.length} samples make no batch of {batch_size}. Lower it.")
-        if self._order not in (None, order):
-            raise Misuse("job.loader() is for the one training set. Load other data with a DataLoader.")
-        self._keep_batch(order.batch_size)
-        self._order = order
-        if self._replica:
-            self._replica.follow(order)
+        self._own_loop.follow(order)
         return ShareLoader(
             dataset,
             order,
@@ -386,59 +303,28 @@ class Job:
             collate_fn=collate_fn,
             num_workers=num_workers,
             device=self.device,
-            vitals=self._vitals,
-            steps_done=lambda: self._replica.step if self._replica else 0,
+            vitals=self._member.vitals,
+            steps_done=lambda: self._own_loop.steps_done,
         )
-
-    def _keep_batch(self, batch_size: int) -> None:
-        """The coordinator learns of the batch only now, so a job's first roster may have to be given up."""
-        self._link.stand(batch_size=int(batch_size))
-        if batch_size % self.world_size:
-            problem = f"{self.world_size} ranks cannot share a global batch of {batch_size} equally"
-            if not self._link.supervised:
-                raise Misuse(f"{problem}. Change one of the two.")
-            self._team.give_up(self._team.current, Interrupted(problem))
 
     def restore(self, *, total_steps: int | None = None) -> int:
         """For a script that keeps its own loop: restores the tracked state, and returns the steps done."""
         if self._team.mode is Mode.IN_PLACE:
             raise Misuse("job.restore() needs seawall.join(in_place=False). Otherwise use job.steps().")
-        gate = self._prepare(self._sync, None, None)
-        assert self._replica is not None
-        if self._order:
-            self._replica.follow(self._order)
-        self._enter(total_steps)
-        self._pass(gate)
-        return self._replica.step
+        return self._own_loop.restore(total_steps)
 
     def step_done(self, loss: float | None = None) -> bool:
         """Call it on every rank after each optimizer step. Returns False once the job has been stopped.
 
         The state may be saved here, and the process ends here if the roster changes.
         """
-        if self._gate is None or self._team.mode is Mode.IN_PLACE:
+        if self._member.gate is None or self._team.mode is Mode.IN_PLACE:
             raise Misuse("job.step_done() belongs after job.restore(), with seawall.join(in_place=False).")
-        if self._in_loop:
-            self._count_step(loss)
-            self._vote()
-        return self._in_loop
-
-    def _count_step(self, loss: float | None) -> None:
-        assert self._gate is not None
-        self._vitals.loss = math.nan if loss is None else float(loss)
-        self._vitals.samples = self._order.batch_size // self.world_size if self._order else 0
-        self._gate.step_done()
-
-    def _vote(self) -> None:
-        assert self._gate is not None
-        self._pass(self._gate)
+        if self._member.in_loop:
+            self._own_loop.count_step(loss)
+            self._own_loop.vote()
+        return self._member.in_loop
 
     def finish(self) -> None:
         """Call it on every rank after a loop of the script's own, to write the final checkpoint."""
-        if self._gate and self._in_loop:
-            self._gate.end_wanted = True
-            self._pass(self._gate)
-
-    def _pass(self, gate: Gate) -> None:
-        if not gate.open():
-            self._exit(Stage.RELEASED)
+        self._own_loop.finish()

@@ -26,7 +26,7 @@ def join_with_batch(global_batch_size: int | None, owner: str) -> Job:
         )
     misuse.check_count("global_batch_size", global_batch_size)
     job = join(in_place=False)
-    job._keep_batch(global_batch_size)
+    job._own_loop.keep_batch(global_batch_size)
     return job
 
 
@@ -44,26 +44,26 @@ class FrameworkLoop:
 
     @property
     def stopped(self) -> bool:
-        return not self.job._in_loop
+        return not self.job._member.in_loop
 
     def expect(self, total_steps: int | None) -> None:
         self.job._link.stand(total_steps=total_steps)
 
     def worked(self) -> None:
         """A sign of life from an evaluation, which may take longer than a step is allowed to."""
-        self.job._vitals.worked()
+        self.job._member.vitals.worked()
 
     def end_step(self, model: Module, loss: float | None) -> None:
         # Not before now: until the framework has loaded and wrapped the model, the ranks' weights may differ.
         self.job._tracked.watched = [model]
-        self.job._count_step(loss)
+        self.job._own_loop.count_step(loss)
         self.steps_done, self._vote_due = self.steps_done + 1, True
 
     def may_step(self) -> bool:
         """The state may be saved here, and the process ends here if the roster changes."""
         if self._vote_due:
             self._vote_due = False
-            self.job._vote()
+            self.job._own_loop.vote()
         return not self.stopped
 
     def finish(self, *, early: bool) -> None:
