@@ -30,6 +30,7 @@ class Lease:
         self._seen: Object | None = None
         self._seen_at = 0.0
         self._renewed_at = 0.0
+        self._written: Object | None = None  # the answer to our latest attempt, if that succeeded
         self.reached = False  # the API server has let us read the Lease at least once
 
     async def acquire(self) -> None:
@@ -53,7 +54,7 @@ class Lease:
             try:
                 async with asyncio.timeout(left_seconds):
                     await asyncio.sleep(pause_seconds)
-                    if not await self._claim():
+                    if not (await self._renew() or await self._claim()):
                         return
                 pause_seconds = self._timing.renew_seconds
             except OSError as error:
@@ -70,6 +71,25 @@ class Lease:
         except OSError as error:
             log.warning("Cannot release the Lease: %s", error)
 
+    async def _renew(self) -> bool:
+        """In one request, since a busy API server may not answer two in time. False: read it again."""
+        lease, self._written, began = self._written, None, time.monotonic()
+        if lease is None:
+            return False
+        try:
+            await self._put(lease)
+        except Refused as error:
+            if error.status in (404, 409):
+                return False
+            raise
+        self._renewed_at = began
+        return True
+
+    async def _put(self, lease: Object) -> None:
+        self._written = await self._kube.request(
+            "PUT", self._path, lease | {"spec": self._ours(lease["spec"])}
+        )
+
     async def _claim(self) -> bool:
         """Takes or renews the Lease, unless another holds it. Every write is a compare-and-swap."""
         began = time.monotonic()
@@ -80,7 +100,7 @@ class Lease:
                 created = {"metadata": {"name": names.LEASE}, "spec": self._ours({})}
                 await self._kube.request("POST", self._collection, created)
             elif self._is_free(lease["spec"]):
-                await self._kube.request("PUT", self._path, lease | {"spec": self._ours(lease["spec"])})
+                await self._put(lease)
             else:
                 return False
         except Refused as error:

@@ -68,7 +68,8 @@ class Replica:
             log.warning("Lost the Lease; standing by")
 
     async def _lead(self) -> None:
-        async with Kube(self._login, concurrency=64) as kube, Kube(self._login, concurrency=32) as reviews:
+        # More at once would only lengthen the API server's queue, in which the Lease's renewals wait too.
+        async with Kube(self._login, concurrency=24) as kube, Kube(self._login, concurrency=16) as reviews:
             while True:
                 try:
                     await self._serve_term(kube, reviews)

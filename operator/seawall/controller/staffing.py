@@ -15,7 +15,7 @@ from seawall.coordinator.report import Announcement
 
 log = logging.getLogger(__name__)
 
-_BATCH = 16  # requests at once, so that a large job leaves room for the others
+_BATCH = 8  # requests at once, so that a large job leaves room for the others
 _LONGEST_BACKOFF_SECONDS = 15
 _SLOW_START_SECONDS = 20  # after this, Events are asked why a pod on a node has not started
 
