@@ -40,8 +40,9 @@ def read_options() -> argparse.Namespace:
     parser.add_argument("--only", nargs="+", choices=CASES, default=CASES, help="others keep their results")
     parser.add_argument("--jobs", type=int, default=500, help=f"of {WORKERS_PER_JOB} workers each")
     parser.add_argument("--workers", type=int, default=2048, help="of the one large job")
-    parser.add_argument("--seconds", type=float, default=30, help="of undisturbed running, at each size")
-    parser.add_argument("--losses", type=int, default=200, help="workers to kill among the many jobs")
+    parser.add_argument("--seconds", type=float, default=20, help="of undisturbed running, at each size")
+    parser.add_argument("--losses", type=int, default=150, help="workers to kill among the many jobs")
+    parser.add_argument("--restart", action="store_true", help="also kill the operator at each size")
     parser.add_argument("--output", type=Path, default=RESULTS, help="another file leaves the docs alone")
     parser.add_argument("--keep-logs", action="store_true")
     options = parser.parse_args()
@@ -62,7 +63,7 @@ def main() -> None:
     results = report.read(options.output) or {"cases": {}}
     directory, taken = Path(tempfile.mkdtemp(prefix="seawall-scale-")).resolve(), conditions()
     for name in options.only:
-        plan = plans(options)[name]
+        plan = dataclasses.replace(plans(options)[name], restart=options.restart)
         try:
             measured = trial.run(plan, directory / name)
         except (Stalled, SandboxError) as error:

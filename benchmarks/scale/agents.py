@@ -112,7 +112,8 @@ class Agent:
         self.link.drop()
         for work in filter(None, (self._task, self._timer)):
             work.cancel()
-        self._crew.halt()
+        if self._seat and self._seat.roster == self._crew.roster:
+            self._crew.halt()
         del self._crew.agents[self.pod]
 
     def stand(self, **changes: object) -> None:
@@ -170,7 +171,9 @@ class Agent:
         return Heartbeat((beat,))
 
     def _hear(self, message: object, at: float) -> None:
-        if isinstance(message, Orders):
+        if isinstance(message, Orders) and (message.notice or message.exit_status is not None):
+            self.kill()
+        elif isinstance(message, Orders):
             before, self._orders = self._orders, message
             if (inquiry := message.inquiry) and inquiry != before.inquiry:
                 living = tuple(each.pod for each in inquiry.targets if each.pod in self._crew.agents)

@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.scale.agents import SAVE_SECONDS, Agent, Crew
 from benchmarks.scale.link import Exchange
 from seawall.api import names
-from seawall.controller.kube import Kube, Object, core_path, job_path
+from seawall.controller.kube import Kube, Object, Refused, core_path, job_path
 from seawall.protocol import settings
 from seawall.sandbox import installation
 
@@ -94,9 +94,18 @@ class Cluster:
         while True:
             found = await self._kube.request("GET", core_path("pods"), accept=_METADATA_ONLY, **query)
             pods = [each["metadata"] for each in found["items"] or ()]
-            await in_turns(self._start(pod, exchange) for pod in pods if pod["name"] not in started)
+            await in_turns(
+                self._start_unless_deleted(pod, exchange) for pod in pods if pod["name"] not in started
+            )
             started.update(pod["name"] for pod in pods)
             await asyncio.sleep(0.25)
+
+    async def _start_unless_deleted(self, metadata: Object, exchange: Exchange) -> None:
+        try:
+            await self._start(metadata, exchange)
+        except Refused as error:
+            if error.status not in (404, 409):
+                raise
 
     async def _start(self, metadata: Object, exchange: Exchange) -> None:
         pod, node = metadata["name"], self._nodes[next(self._turn) % len(self._nodes)]

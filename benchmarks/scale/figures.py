@@ -34,7 +34,9 @@ ROWS: dict[str, Callable[[Case], str]] = {
     "Slowest scrape": lambda case: duration(case["scrape_seconds"]),
     "Start, until all train": lambda case: f"{case['start_seconds']:.1f} s",
     "CPU for the start": lambda case: f"{case['start_cpu_seconds']:.1f} s",
-    "Reconnection to a new operator": lambda case: f"{case['reconnect_seconds']:.1f} s",
+    "Reconnection to a new operator": lambda case: (
+        f"{case['reconnect_seconds']:.1f} s" if "reconnect_seconds" in case else ""
+    ),
     "Incidents without a fault": lambda case: str(case["false_incidents"]),
 }
 
@@ -68,7 +70,9 @@ def parts(cases: dict[str, Case]) -> list[str]:
     lines = dict.fromkeys(f"Measured on {each['date']} with {each['machine']}." for each in cases.values())
     if (busy := max(each["busy_percent_before"] for each in cases.values())) > report.BUSY_PERCENT:
         lines[f"**The machine was up to {busy:.0f}% busy beforehand.**"] = None
-    rows = ((name, *map(show, cases.values())) for name, show in ROWS.items())
+    if spoilt := [title(each) for each in cases.values() if each["leases_lost"]]:
+        lines[f"**With {' and '.join(spoilt)} the operator lost its Lease, and its counters.**"] = None
+    rows = (row for name, show in ROWS.items() if any((row := (name, *map(show, cases.values())))[1:]))
     judged = [(*each[:3], "met" if each[3] else "**missed**") for each in verdicts(cases)]
     return [
         " ".join(lines),

@@ -1,4 +1,4 @@
-"""One size, on a sandbox of its own: start the jobs, let them run, kill workers, then kill the operator."""
+"""One size, on a sandbox of its own: start the jobs, let them run, kill workers, and perhaps the operator."""
 
 import asyncio
 import contextlib
@@ -34,6 +34,7 @@ class Plan:
     workers: int  # of each job
     seconds: float  # of undisturbed running
     losses: int
+    restart: bool = False  # of the operator, at the end
 
     def __str__(self) -> str:
         return f"{self.jobs:,} job{'s' * (self.jobs > 1)} of {self.workers:,} workers"
@@ -88,9 +89,11 @@ class Trial:
         scraper.cancel()
         figures["peak_bytes"] = self._peak_bytes()
         figures["scrape_seconds"] = max(self._scrape_seconds)
-        unprovoked = await self._metric("seawall_failures_total") - self._plan.losses
-        figures |= await self._kill_operator()
-        figures["false_incidents"] = round(unprovoked + await self._metric("seawall_failures_total"))
+        figures["false_incidents"] = round(await self._metric("seawall_failures_total")) - self._plan.losses
+        figures["leases_lost"] = (self._sandbox.logs / "operator.log").read_text().count("Lost the Lease")
+        if self._plan.restart:
+            figures |= await self._kill_operator()
+            figures["false_incidents"] += round(await self._metric("seawall_failures_total"))
         return figures
 
     async def _start(self) -> dict[str, Any]:
