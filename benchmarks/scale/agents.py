@@ -178,6 +178,8 @@ class Agent:
             if (inquiry := message.inquiry) and inquiry != before.inquiry:
                 living = tuple(each.pod for each in inquiry.targets if each.pod in self._crew.agents)
                 self.link.send(Testimony(inquiry.number, living))
+            if message.discard and self._standpoint.holds:
+                self.stand(holds=False, leader=False)
             roster = message.roster
             if roster and not self._replayed:  # a new coordinator knows nothing of a rendezvous
                 self._replayed = True

@@ -111,6 +111,16 @@ async def test_a_roster_does_not_wait_for_what_another_job_sent_before_the_loss(
     assert heard_by_then[0] < 20 * 3000 / 2
 
 
+async def test_time_in_which_a_jobs_lines_wait_to_be_read_is_nobodys_silence(site, monkeypatch):
+    pods, excused = await site.job("job", 4), asyncio.Event()
+    monkeypatch.setattr("seawall.coordinator.server.TICK_SECONDS", 3600)  # or a standstill could excuse them
+    monkeypatch.setattr(lines, "LONGEST_SLICE_SECONDS", 1e-9)
+    monkeypatch.setattr(Machine, "excuse", lambda machine, seconds: excused.set())
+    for pod in pods:
+        pod.send(*[Seeded(0, None)] * 1000)
+    await asyncio.wait_for(excused.wait(), PATIENCE_SECONDS)
+
+
 async def test_a_job_whose_passes_and_messages_raise_errors_stops_no_other_and_recovers(site, monkeypatch):
     broken, (victim, survivor) = await site.job("broken", 2), await site.job("calm", 2)
     failed = asyncio.Event()

@@ -31,11 +31,12 @@ _CALLS_AT_ONCE = 8
 log = logging.getLogger(__name__)
 
 
-@dataclass
+@dataclass(eq=False)
 class Share:
     """One job's part of a round. What it sends beyond that waits in the kernel."""
 
     held: bool = False  # it has something more urgent to do than to read
+    unread_seconds: float = 0  # for which some of its lines were passed over
     round: int = 0
     spent_seconds: float = 0
 
@@ -173,7 +174,8 @@ class Switchboard:
         self._epoll = select.epoll()
         self._lines: dict[int, Line] = {}
         self._listeners: list[socket.socket] = []
-        self._rounds, self._round_ended_at = 0, 0.0
+        self._rounds, self._round_began_at, self._round_ended_at = 0, 0.0, 0.0
+        self._passed_over: set[Share] = set()  # in the latest round
         self._timer: asyncio.Handle | None = None  # of the next round, while there are many lines
         self._loop.add_reader(self._epoll.fileno(), self._serve_round)
 
@@ -235,7 +237,10 @@ class Switchboard:
 
     def _serve_round(self) -> None:
         self._rounds += 1
-        now, passed_over = time.monotonic(), False
+        now = time.monotonic()
+        for share in self._passed_over:
+            share.unread_seconds += now - self._round_began_at
+        self._round_began_at, self._passed_over = now, set()
         # A job may take as long as all other work has just taken, so a busy operator starves none.
         allowed = min(max(now - self._round_ended_at, SHORTEST_SLICE_SECONDS), LONGEST_SLICE_SECONDS)
         for number, events in self._epoll.poll(0, len(self._lines) + 1):
@@ -245,13 +250,13 @@ class Switchboard:
             if share.round != self._rounds:
                 share.round, share.spent_seconds = self._rounds, 0
             if share.held or share.spent_seconds >= allowed:
-                passed_over = True
+                self._passed_over.add(share)
                 continue
             line.serve(events)
             began, now = now, time.monotonic()
             share.spent_seconds += now - began
         self._round_ended_at = now
-        self._plan_round(at_once=passed_over)
+        self._plan_round(at_once=bool(self._passed_over))
 
     def _plan_round(self, *, at_once: bool) -> None:
         """The loop watches the epoll only while it is small: Linux walks all of it to start a watch."""

@@ -128,6 +128,9 @@ class Runner:
         self._timer, self._news, started = None, False, time.thread_time()
         if self._stopped:
             return
+        if self.share.unread_seconds:  # a heartbeat that waited to be read is no silence
+            self.machine.excuse(self.share.unread_seconds)
+            self.share.unread_seconds = 0
         try:
             self._unsent.update(self.machine.advance(self._now()))
             self._note_changes()
