@@ -18,7 +18,7 @@ from seawall.training.errors import Misuse
 
 BUCKET_BYTES = 25 << 20
 FIRST_BUCKET_BYTES = 1 << 20  # small, so that the links get work early
-CPU_ALONE_BYTES = 2 << 20  # from here a copy costs gloo more than one more collective does
+CPU_ALONE_BYTES = 25 << 20  # at 4 MB, a collective of its own costs gloo more CPU time than the copy does
 _ALIGNMENT = 16  # elements; fused optimizers are slower on gradients that start off a boundary
 
 
