@@ -88,8 +88,12 @@ class Reconciler:
         seen = self._dismiss(seen, decision)
         try:
             more = await self._act(seen, decision, now)
-        finally:
-            owed_in = await self._write_status(seen, decision, now, period_seconds)
+        except Exception:
+            # Not `finally`: a pass is cancelled when the Lease is lost. It must then write no more, and
+            # a failed write would replace the cancellation, so that this term never ended.
+            await self._write_status(seen, decision, now, period_seconds)
+            raise
+        owed_in = await self._write_status(seen, decision, now, period_seconds)
         self._stored_without_agents = job.spec.run_policy.suspend and not had_agents
 
         if more or decision.verdict:

@@ -63,8 +63,10 @@ class Staffing:
         try:
             while (left := min(decision.create, share) - created) and time.monotonic() >= self.retry_at:
                 created += await self._create(job, min(left, _BATCH), decision, memory_limit_bytes)
-        finally:
+        except Exception:  # not on cancellation, which means that the Lease is lost
             await self.remove(removals)
+            raise
+        await self.remove(removals)
         return len(decision.remove) > share or created == share < decision.create
 
     async def remove(self, removals: Sequence[Removal], *, if_unchanged: bool = False) -> None:
