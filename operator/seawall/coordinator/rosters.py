@@ -335,6 +335,9 @@ def _planned_in_place(field: Field) -> Change | None:
 
 
 def _planned_restart(field: Field) -> Change | None:
+    members = [field.workers[pod] for pod in field.lineup.ranks]
+    if not all(map(field.reachable, members)) and not any(worker.notice for worker in members):
+        return None  # one that its peers can hear trains on; otherwise it is about to be judged lost
     pool = _candidates(field)
     chosen = pool[: usable_size(len(pool), field)]
     if not any(worker.pod in field.lineup.ranks for worker in chosen):
