@@ -35,6 +35,8 @@ def judge_completion(job: JobState) -> None:
             m for m in lineup.members if (t := survey.trainer(m)) and not t.exit and not survey.is_dead(m)
         ]
         if not running or job.now - job.done_at >= STRAGGLING_EXIT_SECONDS:
+            if job.commit:  # the last steps may have passed with no coordinator to hear of them
+                job.progress.step = max(job.progress.step, job.commit.step)
             _succeed(job, f"The script finished after {job.progress.step} steps.")
 
 
