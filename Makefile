@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 
 .DEFAULT_GOAL := help
-.PHONY: chaos help setup demo bench bench-sync images kind minikube test test-cluster test-gpu test-long lint generate
+.PHONY: chaos help setup demo bench bench-sync bench-scale bench-trace soak images kind minikube test test-cluster test-gpu test-long lint generate
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | awk -F':.*## ' '{printf "  %-14s %s\n", $$1, $$2}'
@@ -46,6 +46,15 @@ bench: setup ## Measure checkpoints and recovery against their peers, and update
 
 bench-sync: setup ## Compare the sync strategies across a slow link, and update docs/sync.md
 	$(BIN)/python -m benchmarks.sync
+
+bench-scale: setup ## Measure the operator with 500 jobs and with 2,048 workers, and update docs/scale.md
+	$(BIN)/python -m benchmarks.scale
+
+bench-trace: setup ## Replay the spot trace TRACE=FILE against Seawall and torchrun, and update docs/planning.md
+	$(BIN)/python -m benchmarks.trace "$(TRACE)"
+
+soak: setup ## Run several jobs for 30 minutes while nodes, the operator and the servers fail
+	$(BIN)/python -m tests.support.soak
 
 chaos: setup ## Put real workers through 500 seeded faults, and compare the model (SYNC=diloco, ring, ...)
 	$(BIN)/python -m tests.support.chaos --faults 500 --sync $(or $(SYNC),allreduce)
