@@ -7,6 +7,7 @@ import secrets
 import pytest
 
 from tests.cli.running import run, run_json
+from tests.controller.builders import manifest, template
 from tests.jobs.submission import Submission, training
 
 pytestmark = pytest.mark.sandbox
@@ -61,3 +62,18 @@ def test_every_oddity_at_once(clean_sandbox, shared_fork_server, tmp_path):
     assert "step3" in json.dumps(run_json("checkpoints", "list", clean, env=clean_sandbox.variables))
     run("fetch", name, tmp_path / "output", "--kubeconfig", clean_sandbox.kubeconfig)
     assert (tmp_path / "output" / "title").read_text(encoding="utf-8") == "café à l'école"
+
+
+def test_a_job_nested_beyond_what_python_parses_is_refused_and_stops_no_other(clean_sandbox):
+    # Through kubectl alone, since this process could not parse the job either.
+    def refusal(name, value):
+        text = json.dumps(manifest(name, template=template(typo="VALUE"))).replace('"VALUE"', value)
+        clean_sandbox.kubectl("create", "-f", "-", stdin=text)
+        clean_sandbox.kubectl("wait", f"rtj/{name}", "--for=jsonpath={.status.message}", "--timeout=100s")
+        return clean_sandbox.kubectl("get", f"rtj/{name}", "--output=jsonpath={.status.message}")
+
+    try:
+        assert "nested over 64 levels" in refusal("deep", "[" * 2000 + '"]\\""' + "]" * 2000)
+        assert 'unknown field "spec.typo"' in refusal("shallow", "1")
+    finally:
+        clean_sandbox.kubectl("delete", "rtj", "deep", "--ignore-not-found")

@@ -220,7 +220,7 @@ def test_the_largest_manifest_holds_two_million_chunks_and_reaches_a_trainer():
     assert 2 * manifests.MAX_BYTES + len(wire.encode(LoadBegun(2**63, ""))) <= wire.LOCAL_LIMIT_BYTES
 
 
-def test_an_agent_has_room_for_the_most_processes_and_for_eight_that_crash():
+def test_an_agent_has_room_for_the_most_processes_even_if_all_crash():
     def state(processes, exit=None):
         seat = control.Seat(10**6, 10**6, 10**6)
         trainers = (control.TrainerState(10**6, control.Standpoint(), True, seat, exit),) * processes
@@ -230,6 +230,12 @@ def test_an_agent_has_room_for_the_most_processes_and_for_eight_that_crash():
     crash = control.Exit(control.ExitKind.FAULT, "x" * 600, "é" * (TAIL_BYTES // 2))
     for message in (control.Heartbeat((beat,) * MAX_PROCESSES), state(MAX_PROCESSES), state(8, crash)):
         assert len(wire.encode(message)) < wire.REMOTE_LIMIT_BYTES
+
+    crash = control.Exit(control.ExitKind.FAULT, "raised " + "x" * 600, "frame\n" * 1000 + "ValueError")
+    frame = wire.encode_within(state(MAX_PROCESSES, crash), wire.REMOTE_LIMIT_BYTES)
+    last = wire.decode(frame[4:]).trainers[-1].exit
+    assert len(frame) <= wire.REMOTE_LIMIT_BYTES
+    assert (last.message[:7], last.evidence[-10:]) == ("raised ", "ValueError")
 
 
 def test_the_rate_of_messages():

@@ -54,7 +54,7 @@ class Uplink:
 
     def _write(self, *messages: object) -> None:
         if self._writer and not self._writer.is_closing():
-            self._writer.write(b"".join(map(wire.encode, messages)))
+            self._writer.write(b"".join(wire.encode_within(m, wire.REMOTE_LIMIT_BYTES) for m in messages))
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:

@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from seawall.controller.kube import Login, LoginError
+from seawall.controller.nesting import survive_deep_json
 from seawall.controller.process import Options, Replica
 
 _PORT = click.IntRange(1, 65535)
@@ -61,6 +62,7 @@ def main(**given: Any) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger("kopf").setLevel(logging.WARNING)
     _make_room()
+    survive_deep_json()
     asyncio.run(_run(Options(**given)))
 
 

@@ -23,6 +23,7 @@ REMOTE_LIMIT_BYTES = 256 << 10  # from an agent to the coordinator
 T = TypeVar("T")
 Parser = Callable[[Any], Any]
 
+_SHORTEST_CUT = 64  # names and addresses are shorter, and stay whole
 _LENGTH = struct.Struct("!I")
 _MESSAGES: dict[str, type] = {}
 
@@ -56,6 +57,25 @@ def from_plain(kind: type[T], plain: object) -> T:
 def encode(value: object) -> bytes:
     body = to_json([type(value).__name__, value]).encode()
     return _LENGTH.pack(len(body)) + body
+
+
+def encode_within(value: object, limit_bytes: int) -> bytes:
+    """`encode` that keeps only the ends of long texts, if the frame would otherwise be refused."""
+    frame, characters = encode(value), 4096
+    while len(frame) > limit_bytes and characters >= _SHORTEST_CUT:
+        frame, characters = encode(_abridged(value, characters)), characters // 2
+    return frame
+
+
+def _abridged(value: Any, characters: int) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return type(value)(**{name: _abridged(each, characters) for name, each in vars(value).items()})
+    if isinstance(value, tuple):
+        return tuple(_abridged(each, characters) for each in value)
+    if type(value) is str and len(value) > characters:
+        # A message begins with its reason, and a traceback ends with it.
+        return f"{value[: characters // 2]}...{value[-characters // 2 :]}"
+    return value
 
 
 def decode(body: bytes) -> object:
