@@ -180,11 +180,6 @@ class EndLoad:
 
 
 # What an agent passes on to Vault.handle.
-VaultRequest = (
-    ReserveSlot | SnapshotWritten | AwaitCommit | LocateSource | BeginLoad | FetchFiles | TakeFile | EndLoad
-)
-
-
 # Between vaults. A connection carries one PeerGreeting, one request and its replies.
 
 
