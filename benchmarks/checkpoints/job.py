@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import secrets
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
@@ -37,7 +38,7 @@ class Job:
         self._tracked.add("model", self._model)
         self._tracked.add("optimizer", self._optimizer)
         self.size_bytes = 3 * sum(parameter.nbytes for parameter in self._model.parameters())
-        uri = f"s3://{BUCKET}/{size_bytes}"
+        uri = f"s3://{BUCKET}/{secrets.token_hex(8)}"  # or it would resume an earlier job of its size
         self._saver, self._restorer = Agent(uri, store.env), Agent(uri, store.env)
         self._saving = Checkpoints(self._saver.request, self._tracked)
         self._restoring = Checkpoints(self._restorer.request, self._tracked)
