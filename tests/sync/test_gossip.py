@@ -29,9 +29,9 @@ def test_it_matches_one_process_and_evaluates_and_ends_with_the_average(crew, to
     assert model.distance(result["weights"], averages[-1]) < model.TOLERANCE
     losses = [each["loss"] for each in job.journal.entries("evaluation")]
     assert losses == pytest.approx([model.loss_at(averages[-1])] * 4, abs=1e-12)
-    # The whole roster voted before step 1 and after steps 1, 2, 4 and 8, and twice for the evaluation.
+    # The whole roster voted before step 1 and after steps 1, 3, 7 and 15, and twice for the evaluation.
     votes = [each["votes"] for each in job.journal.entries("weights", pod="w1")]
-    assert votes == [1, 2, 3, 3, *[4] * 4, *[5] * 7, 7]
+    assert votes == [1, 2, 2, *[3] * 4, *[4] * 8, 7]
 
 
 def test_a_checkpoint_holds_the_average_and_resumes_at_another_size(crew):

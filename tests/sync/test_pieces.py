@@ -7,7 +7,7 @@ from torch import nn
 
 import seawall
 from seawall.training.sync import topologies
-from seawall.training.sync.approximate import relative_distance
+from seawall.training.sync.approximate import relative_distance, steps_to_next_meeting
 from seawall.training.sync.weights import Weights
 from seawall.training.tracked import Tracked
 from tests.support import model as problem
@@ -36,6 +36,20 @@ def test_every_mix_is_symmetric_and_doubly_stochastic(topology):
 def test_one_exponential_cycle_over_a_power_of_two_gives_the_exact_average():
     mixes = [matrix(16, distance) for distance in topologies.distances("exponential", 16)]
     assert (numpy.linalg.multi_dot(mixes) == 1 / 16).all()
+
+
+@pytest.mark.parametrize(
+    ("steps", "seconds", "following"),
+    [
+        pytest.param(500, float("inf"), 1, id="a joiner knows no pace"),
+        pytest.param(0, 0, 1, id="a new roster starts over"),
+        pytest.param(8, 0.1, 16, id="quick steps double"),
+        pytest.param(80, 40, 8, id="slow exchanges count"),
+        pytest.param(1, 60, 1, id="a long step"),
+    ],
+)
+def test_the_whole_roster_votes_about_every_four_seconds(steps, seconds, following):
+    assert steps_to_next_meeting(steps, seconds) == following
 
 
 def test_the_distance_from_consensus():

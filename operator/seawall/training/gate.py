@@ -66,7 +66,7 @@ class Gate:
         while True:
             tally = team.agree(BETWEEN_STEPS, self._ballot)
             self._fresh = False
-            self._sync.follow(tally)
+            self._sync.follow(tally, replica.step)
             replica.stopped |= tally.any("stop")
             finished = replica.stopped or tally.any("end") or self._at_end
             changing = tally.highest("roster") > tally.roster

@@ -32,7 +32,8 @@ class Approximate(Strategy):
     def attach(self, team: Team, tracked: Tracked) -> None:
         self._team, self._weights = team, Weights(tracked)
         self._trainable = [each for each in tracked.parameters() if each.requires_grad]
-        self._next_meeting = 0
+        self._next_meeting = self._met_after = 0
+        self._met_at = -math.inf
         tracked.sync = self
 
     def state_dict(self) -> dict[str, Any]:
@@ -50,15 +51,14 @@ class Approximate(Strategy):
 
     def fill(self, ballot: Ballot, step: int) -> None:
         self.before_backward(self._trainable)
-        # A new process does not know its pace yet, so it doubles the distance each time.
-        pulse = self._team.link.pulse
-        steps = min(pulse.steps_here, MEETING_SECONDS / pulse.step_seconds if pulse.step_seconds else 1)
-        ballot.bid("next meeting", -(step + max(1, int(steps))))
+        steps = steps_to_next_meeting(step - self._met_after, time.monotonic() - self._met_at)
+        ballot.bid("next meeting", -(step + steps))
         for index, value in enumerate(self._weights.sample(SAMPLED_WEIGHTS, offset=step)):
             ballot.add(f"w{index}", value)
             ballot.add("squares", value * value)
 
-    def follow(self, tally: Ballot) -> None:
+    def follow(self, tally: Ballot, step: int) -> None:
+        self._met_after, self._met_at = step, time.monotonic()
         self._next_meeting = -tally.highest("next meeting")
         self._team.link.pulse.consensus_distance = relative_distance(
             list(tally.totals("w").values()), tally.total("squares"), tally.highest("size")
@@ -106,6 +106,11 @@ class Approximate(Strategy):
                 channel.wait(works)
         self._team.vitals.communication_seconds += time.monotonic() - started
         return sums
+
+
+def steps_to_next_meeting(steps: int, seconds: float) -> int:
+    """From those since the last. They double at most, since these may have held no slow exchange."""
+    return max(1, int(steps * min(2, MEETING_SECONDS / max(seconds, 1e-9))))
 
 
 def relative_distance(sums: Sequence[float], squares: float, replicas: int) -> float:

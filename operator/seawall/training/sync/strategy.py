@@ -51,7 +51,7 @@ class Strategy:
     def fill(self, ballot: Ballot, step: int) -> None:
         """Adds to this rank's ballot in that vote."""
 
-    def follow(self, tally: Ballot) -> None:
+    def follow(self, tally: Ballot, step: int) -> None:
         """Takes in its tally."""
 
     def averaged(self, what: str, *, for_good: bool = False) -> contextlib.AbstractContextManager[None]:
