@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from seawall.coordinator import completion, deadlines, faults, losses, rosters, stalls, summary
+from seawall.coordinator import completion, deadlines, faults, losses, news, rosters, stalls, summary
 from seawall.coordinator.deadlines import ARRIVAL_SECONDS, POLL_SECONDS
 from seawall.coordinator.facts import PodFact, Rules
 from seawall.coordinator.report import Activity, Record
@@ -95,11 +95,11 @@ class Machine:
             case WorkerState():
                 self._hear_state(worker, message)
             case Testimony():
-                self._hear_testimony(worker, message)
+                news.hear_testimony(job, worker, message)
             case Finding():
-                self._hear_finding(message)
+                news.hear_finding(job, message)
             case Seeded():
-                self._hear_seeded(message)
+                news.hear_seeded(job, message)
             case Remark():
                 job.announce(message.reason[:64], message.message[:1000], warning=message.warning)
             case _:
@@ -180,72 +180,7 @@ class Machine:
             job.established = max([job.established, *(each.standpoint.settled for each in state.trainers)])
         batch_sizes = (trainer.standpoint.batch_size for trainer in state.trainers)
         job.batch_size = next(filter(None, batch_sizes), job.batch_size)
-        self._hear_saves(state)
-
-    def _hear_saves(self, state: WorkerState) -> None:
-        job, saves = self.job, state.saves
-        if saves.fatal:
-            job.fail("CheckpointStore", saves.fatal[:2000])
-        job.output_uri = saves.output_uri or job.output_uri
-        for warning in saves.warnings:
-            job.announce("CheckpointWarning", warning[:1000], warning=True)
-        commit, known = saves.commit, job.commit
-        if commit and (known is None or (commit.roster, commit.step) > (known.roster, known.step)):
-            job.commit = commit
-            needed = job.progress.step_seconds + (job.progress.stall_seconds or 0) + commit.upload_seconds
-            if needed > state.grace_seconds:
-                job.announce(
-                    "NoticeTooShort",
-                    f"A step and a save outlast the pod's grace period of {state.grace_seconds:g} s, so "
-                    "steps are lost if all workers get a notice at once. Raise terminationGracePeriodSeconds "
-                    "if the cloud's notice allows, or set a short checkpoint.intervalSeconds.",
-                    warning=True,
-                )
-
-    def _hear_testimony(self, worker: Worker, testimony: Testimony) -> None:
-        hearing = self.job.hearing
-        if hearing and hearing.inquiry.number == testimony.inquiry and worker.pod in hearing.witnesses:
-            hearing.testimony[worker.pod] = testimony
-            for pod in testimony.reached:
-                if other := self.job.workers.get(pod):
-                    other.vouched_at = max(other.vouched_at, hearing.opened_at)
-
-    def _hear_finding(self, finding: Finding) -> None:
-        job = self.job
-        culprit = job.workers.get(finding.pod) if finding.pod else None
-        if finding.cause is Cause.STRAGGLER and culprit:
-            known = (
-                culprit.slow_since is not None and job.now - culprit.slow_at < 2 * losses.STRAGGLER_SECONDS
-            )
-            culprit.slow_since, culprit.slow_at = culprit.slow_since if known else job.now, job.now
-            if finding.cured:
-                culprit.slow_since = None
-            if known or finding.cured:
-                return
-        if finding.micro_batch_size is not None:
-            job.micro_batch_size = max(1, finding.micro_batch_size)
-        job.record_incident(finding.cause, finding.action, culprit, finding.message, disrupts=False)
-
-    def _hear_seeded(self, seeded: Seeded) -> None:
-        job, had = self.job, self.job.progress.step
-        if job.progress.running_seconds and any(
-            c.incident.cause is not Cause.PREEMPTED for c in job.log.open
-        ):
-            job.state_losses += 1
-        job.log.note_lost_steps(max(0, had - seeded.step), resumed=seeded.source is not None)
-        job.progress.step = seeded.step
-        job.progress.furthest_step = max(job.progress.furthest_step, seeded.step)
-        if seeded.source is not None:
-            job.announce(
-                "Resumed", f"Roster {job.lineup.number} resumed at step {seeded.step} from {seeded.source}."
-            )
-        elif had:
-            job.announce(
-                "StateLost",
-                f"No worker held the state of step {had} and there is no checkpoint, so roster "
-                f"{job.lineup.number} starts over. Set spec.checkpoint, or a shorter intervalSeconds.",
-                warning=True,
-            )
+        news.hear_saves(job, state)
 
     # Decisions.
 
