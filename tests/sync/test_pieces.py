@@ -88,6 +88,18 @@ def test_diloco_takes_in_a_parameter_that_is_unfrozen_in_a_round(new_job):
     assert torch.allclose(bias, (start + reached) / 2, atol=1e-15)
 
 
+def test_diloco_takes_no_outer_step_on_an_ema_copy(new_job):
+    job, model, optimizer = new_job()
+    job.track(ema=(ema := torch.optim.swa_utils.AveragedModel(model)))
+    for step in job.steps(problem.dataset(), batch_size=8, max_steps=2, sync=seawall.DiLoCo(every=2)):
+        step.backward(lambda batch: problem.loss_of(model, batch))
+        optimizer.step()
+        ema.update_parameters(model)
+        reached, followed = model[0].bias.clone(), ema.module[0].bias.clone()
+    assert not model[0].bias.equal(reached)
+    assert ema.module[0].bias.equal(followed)
+
+
 @pytest.mark.parametrize(
     ("make", "words"),
     [

@@ -43,10 +43,11 @@ class Tracked:
     def parameters(self) -> list[Parameter]:
         """Those of the modules and then those that only an optimizer has, each once."""
         found = [each for module in (*self.modules(), *self.watched) for each in module.parameters()]
-        for obj in self.objects.values():
-            if isinstance(obj, Optimizer):
-                found += _parameters_of(obj)
-        return list({id(parameter): parameter for parameter in found}.values())
+        return list({id(parameter): parameter for parameter in (*found, *self.optimized())}.values())
+
+    def optimized(self) -> list[Parameter]:
+        optimizers = (obj for obj in self.objects.values() if isinstance(obj, Optimizer))
+        return [parameter for optimizer in optimizers for parameter in _parameters_of(optimizer)]
 
     @property
     def sharded(self) -> bool:
@@ -61,7 +62,7 @@ class Tracked:
         return {
             "kinds": {name: _kind(obj) for name, obj in self.objects.items()},
             "objects": {name: _state_of(obj) for name, obj in self.objects.items()},
-            "optimized": self._optimized(),
+            "optimized": self._optimizer_layouts(),
             "loose": self._loose(),
             "job.state": self.state,
         } | ({"sync": self.sync.state_dict()} if self.sync else {})
@@ -74,7 +75,7 @@ class Tracked:
                 _mismatch(f"{name!r} has the type {state['kinds'][name]} there and {_kind(obj)} here")
             if isinstance(obj, Module):
                 _check_module(name, obj, state["objects"][name])
-        for name, groups in self._optimized().items():
+        for name, groups in self._optimizer_layouts().items():
             if state["optimized"][name] != groups:
                 _mismatch(f"{name!r} optimizes other parameters, or has them in another order or grouping")
         for key, parameter in self._loose().items():
@@ -139,7 +140,7 @@ class Tracked:
     def _optimizers(self) -> list[tuple[str, Optimizer]]:
         return [(name, obj) for name, obj in sorted(self.objects.items()) if isinstance(obj, Optimizer)]
 
-    def _optimized(self) -> dict[str, list[list[str | None]]]:
+    def _optimizer_layouts(self) -> dict[str, list[list[str | None]]]:
         """Optimizers number their parameters, so the names show whether the numbers still mean the same."""
         names = self._names()
         return {

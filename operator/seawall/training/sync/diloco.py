@@ -54,9 +54,9 @@ class DiLoCo(Approximate):
 
     def before_backward(self, parameters: Iterable[Parameter]) -> None:
         super().before_backward(parameters)
-        if len(self._starts) < len(self._weights.trained):
+        if new := self._weights.optimized() - self._starts.keys():
             for name, parameter in self._weights.parameters().items():
-                if name not in self._starts:
+                if name in new:
                     start = parameter.to(torch.promote_types(parameter.dtype, torch.float32), copy=True)
                     self._starts[name], self._velocities[name] = start, torch.zeros_like(start)
 
@@ -65,6 +65,8 @@ class DiLoCo(Approximate):
             return
         mean = self._mean("the end of a round")
         for name, view in zip(self._weights.parameters(), self._weights.views(mean), strict=False):
+            if name not in self._starts:
+                continue
             start, velocity = self._starts[name], self._velocities[name]
             gradient = start - view
             velocity.mul_(self.outer_momentum).add_(gradient)

@@ -18,6 +18,7 @@ class Weights:
     """Floating-point buffers, and the parameters that have ever been trained: frozen ones never travel."""
 
     def __init__(self, tracked: Tracked) -> None:
+        self._tracked = tracked
         self._parameters = tracked.named_parameters()
         self._names = {id(parameter): name for name, parameter in self._parameters.items()}
         self._buffers = Buffers(tracked.modules())
@@ -25,6 +26,11 @@ class Weights:
 
     def include(self, parameters: Iterable[Parameter]) -> None:
         self.trained.update(self._names[id(parameter)] for parameter in parameters)
+
+    def optimized(self) -> set[str]:
+        """The trained ones that an optimizer holds, so not an EMA copy. With no optimizer, all."""
+        held = {self._names.get(id(parameter)) for parameter in self._tracked.optimized()}
+        return {name for name in self.trained if name in held or not held}
 
     def parameters(self) -> dict[str, Tensor]:
         return {name: _real(self._parameters[name].detach()) for name in sorted(self.trained)}
