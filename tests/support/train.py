@@ -109,6 +109,8 @@ for step in job.steps(Samples(), max_steps=options.get("steps"), **settings):
     if options.get("note_buffers"):
         journal.write("buffers", step=step.number, sum=float(sum(each.sum() for each in model.buffers())))
     traps.reach("stepped")
+    if step.number == options.get("break_at"):
+        break
     if journal.is_set("stop"):
         job.stop()
     time.sleep(options.get("pause", 0))

@@ -85,6 +85,12 @@ def test_the_outer_state_is_resumed_in_a_round_and_at_another_size(crew):
     assert len(second.journal.entries("step", step=10)) == 2
 
 
+def test_break_leaves_the_groups_apart_and_says_so(crew):
+    job = crew(diloco(break_at=2), zones="ab", **exactly(2))
+    job.result()
+    assert "job.stop()" in job.announced("WeightsNotAveraged")[0]
+
+
 def test_a_job_can_change_its_strategy_when_it_resumes(crew):
     runs = [loop("AllReduce", {}, steps=4), diloco(steps=8), loop("Gossip", {}, steps=12)]
     for command in (*runs, loop("AllReduce", {}, steps=16)):

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from seawall.protocol import local
-from seawall.protocol.control import Stage
+from seawall.protocol.control import Remark, Stage
 from seawall.protocol.terms import Mode
 from seawall.training import codec, evaluate, integrity, places, startup
 from seawall.training.backward import Backward
@@ -75,6 +75,13 @@ class Member:
         self.in_loop = True
 
     def exit(self, stage: Stage) -> None:
+        if stage is Stage.LEFT and not self.sync.exact and self.team.rank == 0 and self.team.size > 1:
+            # No average can be taken here: after an exception the other ranks would never come to it.
+            message = (
+                "The loop was left by `break` or an exception, so each group keeps its own weights. "
+                "To end early with their average, call job.stop()."
+            )
+            self.link.send(Remark("WeightsNotAveraged", message, warning=True))
         self.in_loop = False
         self.link.stand(stage=stage)
         self.team.disband()

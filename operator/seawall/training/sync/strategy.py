@@ -18,7 +18,7 @@ class Strategy:
 
     exact: ClassVar[bool] = True  # all ranks hold the same weights after every step
 
-    def __init__(self, *, by: str | None = None) -> None:
+    def __init__(self, by: str | None = None) -> None:
         """Ranks form a group if their nodes have the same value of the label `by`, or else are one node."""
         if by is not None and not (isinstance(by, str) and by):
             raise Misuse(
