@@ -17,7 +17,7 @@ def survive_deep_json() -> None:
 
 
 class _Decoder(json.JSONDecoder):
-    def decode(self, s: str, *rest: Any) -> Any:  # type: ignore[override]
+    def decode(self, s: str, *rest: Any) -> Any:
         try:
             return super().decode(s)
         except RecursionError:
