@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
+# Every worker is a new process. Without cached bytecode, compiling the agent is most of its start.
+unexport PYTHONDONTWRITEBYTECODE
+
 .DEFAULT_GOAL := help
 .PHONY: chaos help setup demo bench bench-sync bench-scale bench-trace soak images kind minikube test test-cluster test-gpu test-long lint generate
 
@@ -14,6 +17,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Seawall needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m compileall -q operator
 	@touch $@
 
 demo: setup ## Train through a preemption, a dead node, an OOM and the loss of every node
