@@ -138,7 +138,7 @@ class Agent:
         self.link.send(message)
 
     def _pulse(self) -> None:
-        period = self._orders.tuning.heartbeat_seconds / (4 if self._standpoint.leader else 1)
+        period = self._orders.tuning.beat_seconds(leads=self._standpoint.leader)
         self._timer = asyncio.get_running_loop().call_later(period, self._pulse)
         if self._standpoint.stepped < self._standpoint.settled == self._crew.step_roster:
             self.stand(stepped=self._crew.step_roster)

@@ -177,3 +177,47 @@ async def test_long_messages_use_up_the_allowance_and_a_new_connection_does_not_
             await pod.hears(lambda message: isinstance(message, Rejected))
         assert site.coordinator.refusals == {"rate": refusals}
         pod = await site.call(pod.name)
+
+
+async def test_among_many_agents_all_beat_more_slowly_until_clearly_fewer_are_left(site, monkeypatch):
+    monkeypatch.setattr("seawall.coordinator.server.MANY_AGENTS", 4)
+    monkeypatch.setattr("seawall.coordinator.server.FEW_AGENTS", 3)
+
+    async def cause_passes():
+        while True:
+            watcher.send(Seeded(0, None))
+            await asyncio.sleep(0.02)
+
+    async def told_to_beat(*seconds):
+        await watcher.hears(
+            lambda message: (
+                isinstance(message, Orders)
+                and tuple(message.tuning.beat_seconds(leads=each) for each in (True, False)) == seconds
+            )
+        )
+
+    (watcher,), others = await site.job("first", 1), await site.job("others", 3)
+    passes = asyncio.create_task(cause_passes())
+    await told_to_beat(5 / 3, 5 / 3)
+    others[0].writer.transport.abort()
+    await others[1].roster(2)
+    site.coordinator._pace_heartbeats()
+    assert site.coordinator._runners["first"].machine.job.among_many
+    others[1].writer.transport.abort()
+    await told_to_beat(0.25, 1)
+    passes.cancel()
+
+
+@pytest.mark.parametrize(
+    ("changes", "urgent"),
+    [({"stepped": 1}, False), ({"broken": 1}, True), ({"crowded": 1}, True), ({"broken": 7}, False)],
+)
+async def test_only_a_member_in_trouble_cuts_a_large_jobs_rest_short(site, changes, urgent):
+    pod, other = await site.job("job", 2)
+    job, agent = site.coordinator._runners["job"].machine.job, Agent(pod.name)
+    agent.stand(holds=True, settled=1, **changes)
+    job.workers[pod.name].state = agent.state()
+    assert (job.holds_others_up(pod.name), job.holds_others_up(other.name)) == (urgent, False)
+    job.workers[other.name].connected = False
+    assert job.holds_others_up(other.name)
+    assert not job.holds_others_up("a stranger")

@@ -119,9 +119,7 @@ class Uplink:
             while True:
                 message = await wire.receive(reader, limit_bytes=wire.LOCAL_LIMIT_BYTES)
                 if isinstance(message, Orders) and message.roster:
-                    # The leader's beat shows how many steps are lost if every worker dies at once.
-                    leads = 0 in message.roster.ranks
-                    self._period_seconds = message.tuning.heartbeat_seconds / (4 if leads else 1)
+                    self._period_seconds = message.tuning.beat_seconds(leads=0 in message.roster.ranks)
                     if not replayed:  # a new coordinator knows nothing of a rendezvous in progress
                         self._write(*self._rendezvous)
                         replayed = True

@@ -19,7 +19,7 @@ MESSAGE_BURST = 4000
 _BYTES_PER_MESSAGE = 2 << 10  # a longer one counts as several
 _RETRY_SECONDS = 1.0
 # A pass costs time for each worker, and each worker causes passes. So a job rests between two for a multiple
-# of what one takes: briefly before news of a member, which may be a loss, and longer before anything else.
+# of what one takes: briefly before news of a member in trouble, and longer before anything else.
 _SHORT_REST, _LONG_REST = 2, 12
 
 log = logging.getLogger(__name__)
@@ -103,7 +103,7 @@ class Runner:
 
     def _note_news(self, pod: str) -> None:
         self._news = True
-        self._schedule(0, rest=_SHORT_REST if pod in self.machine.job.lineup.ranks else _LONG_REST)
+        self._schedule(0, rest=_SHORT_REST if self.machine.job.holds_others_up(pod) else _LONG_REST)
 
     def _schedule(self, delay_seconds: float, *, rest: float = _LONG_REST) -> None:
         when = max(self._loop.time() + delay_seconds, self._passed_at + rest * self._pass_seconds)

@@ -21,6 +21,7 @@ TICK_SECONDS = 0.25
 GREETING_SECONDS = 10
 CROWD_PER_TICK = 5  # agents admitted
 HELLO_LIMIT_BYTES = 16 << 10
+MANY_AGENTS, FEW_AGENTS = 500, 400  # apart, since every agent is told of a change between the two
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +65,7 @@ class Coordinator:
         self._epoch = time.time() - time.monotonic()
         self._awake_at = math.inf
         self._admitted = 0  # in this tick
+        self._has_many = False
 
     @property
     def connections(self) -> int:
@@ -106,6 +108,7 @@ class Coordinator:
         """Takes a job on. New rosters are numbered above `record.roster`."""
         self.forget(job_uid)
         self._runners[job_uid] = Runner(rules, record, self._now, lambda: self._on_change(job_uid))
+        self._runners[job_uid].machine.job.among_many = self._has_many
 
     def update(self, job_uid: str, rules: Rules, pods: Sequence[PodFact], *, roster_ceiling: int) -> None:
         """No roster is numbered above `roster_ceiling`, which the caller has stored durably."""
@@ -142,6 +145,15 @@ class Coordinator:
                 seconds = self._now() - began
                 for runner in self._runners.values():
                     runner.machine.allow_for_queue(seconds)
+            self._pace_heartbeats()
+
+    def _pace_heartbeats(self) -> None:
+        """Each job tells its agents at its next pass."""
+        has_many = self.connections >= (FEW_AGENTS if self._has_many else MANY_AGENTS)
+        if has_many != self._has_many:
+            self._has_many = has_many
+            for runner in self._runners.values():
+                runner.machine.job.among_many = has_many
 
     def _take_call(self, line: Line) -> None:
         task = asyncio.create_task(self._admit(line))

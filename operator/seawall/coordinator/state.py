@@ -49,6 +49,7 @@ class JobState:
     highest_roster: int = 0  # that an earlier coordinator may have issued
     listed: bool = False  # the controller has shown the job's pods
     gathering: bool = True  # agents get time to reconnect before they are judged
+    among_many: bool = False  # the coordinator has so many agents that their heartbeats are its main work
     established: int = 0
     batch_size: int | None = None  # the world size must divide it
     released: int = 0
@@ -99,6 +100,18 @@ class JobState:
 
     def members(self) -> list[Worker]:
         return [self.workers[pod] for pod in self.lineup.ranks if pod in self.workers]
+
+    def holds_others_up(self, pod: str) -> bool:
+        """Whether the pod is a member whose latest news may call for a new roster."""
+        worker = self.workers.get(pod)
+        if worker is None or pod not in self.lineup.ranks:
+            return False
+        if not (worker.connected and worker.state) or worker.state.notice:
+            return True
+        return any(
+            each.exit or self.lineup.number in (each.standpoint.broken, each.standpoint.crowded)
+            for each in worker.trainers
+        )
 
     def announce(self, reason: str, message: str, *, warning: bool = False) -> None:
         """Once, however many workers bring the same news."""

@@ -31,8 +31,10 @@ def _rounded(seconds: float) -> float:
 
 def tuning(job: JobState) -> Tuning:
     rules = job.rules
+    beats_per_timeout = 3 if job.among_many else 5
     return Tuning(
-        heartbeat_seconds=min(1.0, rules.worker_timeout_seconds / 5),
+        heartbeat_seconds=min(rules.worker_timeout_seconds, 5) / beats_per_timeout,
+        leader_beats=1 if job.among_many else 4,
         worker_timeout_seconds=rules.worker_timeout_seconds,
         hang_timeout_seconds=rules.hang_timeout_seconds,
         interval_seconds=save_plan(job).interval_seconds,

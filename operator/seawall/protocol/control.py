@@ -190,6 +190,10 @@ class Tuning:
     micro_batch_size: int | None = None
     checksum_every_steps: int = 100
     audit_every_steps: int = 0
+    leader_beats: int = 4  # in each `heartbeat_seconds`: they tell how many steps are lost if all die at once
+
+    def beat_seconds(self, *, leads: bool) -> float:
+        return self.heartbeat_seconds / (self.leader_beats if leads else 1)
 
 
 @message
