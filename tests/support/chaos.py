@@ -79,7 +79,8 @@ RULES = {
 
 
 def chaos_script(sync="allreduce"):
-    return script(pause=0.02, alone_bytes=1000, sync=SYNCS[sync])  # both kinds of bucket are in flight
+    # Both kinds of bucket are in flight. Among three or four ranks, one takes the ring and one does not.
+    return script(pause=0.02, alone_bytes=1000, direct_bytes=4000, sync=SYNCS[sync])
 
 
 def judge(job, result, sync):

@@ -119,3 +119,44 @@ def test_a_compiled_model_is_not_recompiled_and_a_joiner_compiles_outside_the_ro
     assert {each["count"] for each in job.journal.entries("graphs")} == {1}
     assert job.journal.entries("graphs", pod="w3")[0]["seated"] is False
     assert job.causes == [Cause.NODE_LOST]
+
+
+EVERY_TYPE = """
+import seawall, torch
+job = seawall.join()
+types = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64)
+weights = torch.nn.ParameterList(torch.ones(5, dtype=each) for each in types)
+job.track(weights=weights)
+for step in job.steps(torch.utils.data.TensorDataset(torch.arange(4.0)), batch_size=4, max_steps=2):
+    before = job._link.pulse.cross_group_bytes
+    step.backward(lambda batch: sum(each.real.sum() * batch[0].mean() for each in weights))
+    assert [each.grad.tolist() for each in weights] == [[1.5] * 5] * 5
+    assert job._link.pulse.cross_group_bytes - before == 3 * 16 * sum(each.itemsize for each in types)
+"""
+
+
+def test_small_gradients_of_every_type_go_straight_to_each_peer(crew):
+    job = crew([sys.executable, "-c", EVERY_TYPE], min_workers=4, max_restarts=0, backoff_limit=0)
+    assert job.outcome().succeeded, job.describe()
+    assert (job.report.record.step, job.causes) == (2, [])
+
+
+ONE_KNOWS_ONLY_THE_RING = """
+import seawall, seawall.training.ballots, seawall.training.gloo, torch
+job, Ballot = seawall.join(), seawall.training.ballots.Ballot
+if job.is_leader:
+    seawall.training.gloo.DIRECT_BYTES, flag = 0, Ballot.flag
+    Ballot.flag = lambda ballot, name, *rest: name == "sums directly" or flag(ballot, name, *rest)
+weights = torch.nn.ParameterList([torch.ones(1)])
+job.track(weights=weights)
+for step in job.steps(torch.utils.data.TensorDataset(torch.arange(4.0)), batch_size=4, max_steps=2):
+    step.backward(lambda batch: weights[0].sum() * batch[0].mean())
+    assert weights[0].grad.item() == 1.5
+"""
+
+
+def test_all_take_the_ring_if_one_member_is_of_a_release_that_knows_nothing_else(crew):
+    command = [sys.executable, "-c", ONE_KNOWS_ONLY_THE_RING]
+    job = crew(command, min_workers=2, max_workers=2, max_restarts=0, backoff_limit=0)
+    assert job.outcome().succeeded, job.describe()
+    assert (job.report.record.step, job.causes) == (2, [])

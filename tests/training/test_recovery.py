@@ -46,6 +46,17 @@ def test_leader_lost(crew):
     assert_no_step_redone(job)
 
 
+def test_sums_that_bypass_the_ring_give_all_ranks_the_same_bits_through_a_loss(crew):
+    job = crew(script(pause=0.01, direct_bytes=1 << 20), min_workers=2, checksum_every_steps=1, **NO_RETRIES)
+    job.trains(4)
+    job.wanted = 0
+    job.journal.arm("die", "bucket sent", rank=1)
+    job.trains(3)
+    job.assert_exact(job.finish())
+    assert job.causes == [Cause.NODE_LOST]
+    assert_no_step_redone(job)
+
+
 def test_a_notice_costs_no_step_and_is_saved(crew):
     job = crew(LOOP, min_workers=2, checkpoint={"interval_seconds": 3600}, **NO_RETRIES)
     before = pids(job, 4)

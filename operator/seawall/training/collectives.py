@@ -29,6 +29,7 @@ class Meeting:
     rank: int
     places: Sequence[str]  # by rank
     device: torch.device
+    sums_directly: bool = False  # every member can
 
     @property
     def size(self) -> int:
@@ -123,23 +124,22 @@ class Collectives:
         meeting = self.meeting
         if meeting.is_far(meeting.rank + 1):
             meeting.link.pulse.cross_group_bytes += 2 * tensor.nbytes * (meeting.size - 1) // meeting.size
-        return self._start("allreduce", tensor, dist.AllreduceOptions())
+        return self._start("allreduce", [_as_real(tensor)], options=dist.AllreduceOptions())
 
     def reduce(self, tensor: Tensor) -> dist.Work:
         """Starts a sum into the first rank's tensor, within one place. It spoils the others' tensors."""
-        return self._start("reduce", tensor, dist.ReduceOptions())
+        return self._start("reduce", [_as_real(tensor)], options=dist.ReduceOptions())
 
     def broadcast(self, tensor: Tensor) -> dist.Work:
         if self.meeting.is_far(0):
             self.meeting.link.pulse.cross_group_bytes += tensor.nbytes
-        return self._start("broadcast", tensor, dist.BroadcastOptions())
+        return self._start("broadcast", [_as_real(tensor)], options=dist.BroadcastOptions())
 
-    def _start(self, operation: str, tensor: Tensor, options: Any) -> dist.Work:
+    def _start(self, operation: str, *arguments: object, options: Any) -> dist.Work:
         self._check()
         options.timeout = self._timeout
-        tensors = [torch.view_as_real(tensor) if tensor.is_complex() else tensor]
         try:
-            return getattr(self._backend, operation)(tensors, options)  # type: ignore[no-any-return]
+            return getattr(self._backend, operation)(*arguments, options)  # type: ignore[no-any-return]
         except RuntimeError as error:
             raise Interrupted(f"a collective could not start: {error}") from None
 
@@ -194,6 +194,10 @@ class Collectives:
     def _break(self) -> None:
         """Unblocks the backend without blocking. It may be called again."""
         raise NotImplementedError
+
+
+def _as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def await_disposals() -> None:

@@ -4,19 +4,52 @@ import contextlib
 import os
 import socket
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from seawall.training.collectives import Collectives
+from seawall.training.collectives import Collectives, Meeting
 
 CONNECT_SECONDS = 30  # also how long an abandoned constructor can linger
+DIRECT_BYTES = 64 << 10  # the most that a rank sends for a sum off the ring; the same on all ranks
 _SLICE = timedelta(milliseconds=100)
 
 
 class Gloo(Collectives):
+    def __init__(self, meeting: Meeting, watch: Callable[[], None]) -> None:
+        super().__init__(meeting, watch)
+        self._unsummed: dict[dist.Work, tuple[Tensor, Tensor]] = {}  # a tensor, and each rank's copy
+
+    def all_reduce(self, tensor: Tensor) -> dist.Work:
+        """A ring takes two hops for each rank, one after another. A small tensor goes straight to all."""
+        meeting = self.meeting
+        is_small = 0 < tensor.nbytes * (meeting.size - 1) <= DIRECT_BYTES
+        if not (meeting.sums_directly and tensor.is_cpu and is_small):
+            return super().all_reduce(tensor)
+        meeting.link.pulse.cross_group_bytes += tensor.nbytes * sum(map(meeting.is_far, range(meeting.size)))
+        outgoing = tensor.expand(meeting.size, *tensor.shape).contiguous()
+        copies = torch.empty_like(outgoing)
+        as_bytes = (each.view(torch.uint8) for each in (copies, outgoing))
+        work = self._start("alltoall_base", *as_bytes, [], [], options=dist.AllToAllOptions())
+        self._unsummed[work] = tensor, copies
+        return work
+
+    def wait(self, works: Sequence[dist.Work]) -> None:
+        super().wait(works)
+        for work in filter(self._unsummed.__contains__, works):
+            tensor, (first, *others) = self._unsummed.pop(work)
+            tensor.copy_(first)
+            for other in others:  # `sum` orders its terms by the CPU's vector width, and bits would differ
+                tensor.add_(other)
+
+    def close(self) -> None:
+        self._unsummed.clear()  # a work keeps the group's sockets open
+        super().close()
+
     def _construct(self) -> None:
         gloo: Any = dist.ProcessGroupGloo
         interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]

@@ -48,6 +48,7 @@ class Group:
         self.circle = Circle(range(self.size), rank)
         self.furthest_step = 0  # that any member had finished when the roster formed
         self.cold: frozenset[int] = frozenset()  # ranks that take no samples, since they have yet to compile
+        self.sums_directly = False  # after an upgrade, members of an earlier release know only the ring
         self.interrupted = False
         self.everyone: Channel | None = None  # None in a group of one
         self._link, self._backend = link, backend
@@ -105,7 +106,8 @@ class Group:
         if len(ranks) == 1:
             return None
         places = [self.colleagues[rank].place for rank in ranks]
-        meeting = Meeting(self._link, self.number, name, ranks.index(self.rank), places, self.device)
+        index = ranks.index(self.rank)
+        meeting = Meeting(self._link, self.number, name, index, places, self.device, self.sums_directly)
         collectives = self._backend(meeting, self._watch)
         with self._lock:
             self.check()

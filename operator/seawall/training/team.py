@@ -214,6 +214,7 @@ class Team:
         roll = group.vote("0 the roll call", self._roll_ballot(group))
         who = roll.told("who").values()
         group.introduce([Colleague(pod, node, Peer(*vault), place) for pod, node, vault, place in who])
+        group.sums_directly = roll.total("sums directly") == group.size
         latest = roll.highest("settled")
         if latest is None:
             self.holds, self._settled = self.state.seed(group), group.number
@@ -248,6 +249,7 @@ class Team:
         ballot, me = Ballot(), self.link.introduction
         vault = [me.peer.host, me.peer.port, me.peer.token]
         ballot.tell("who", group.rank, [me.pod, me.node, vault, self.place])
+        ballot.flag("sums directly")
         if self.holds:
             ballot.bid("settled", self._settled)
         return ballot
