@@ -13,6 +13,7 @@ from tests.support import crew as crews
 from tests.support import journal, model
 from tests.support.crew import script
 
+NO_RETRIES = {"max_restarts": 0, "backoff_limit": 0}
 PRELUDE = """
 import seawall, torch
 from tests.support import model as problem
@@ -136,9 +137,27 @@ for step in job.steps(torch.utils.data.TensorDataset(torch.arange(4.0)), batch_s
 
 
 def test_small_gradients_of_every_type_go_straight_to_each_peer(crew):
-    job = crew([sys.executable, "-c", EVERY_TYPE], min_workers=4, max_restarts=0, backoff_limit=0)
+    job = crew([sys.executable, "-c", EVERY_TYPE], min_workers=4, **NO_RETRIES)
     assert job.outcome().succeeded, job.describe()
     assert (job.report.record.step, job.causes) == (2, [])
+
+
+NAMES_THE_BATCH_THREADS = """
+import contextlib, os, pathlib
+step.backward(loss_fn)
+names = set()
+for thread in pathlib.Path("/proc/self/task").iterdir():
+    with contextlib.suppress(OSError):  # it has just ended
+        if os.sched_getscheduler(int(thread.name)) == os.SCHED_BATCH:
+            names.add((thread / "comm").read_text().strip())
+assert names == {"gloo_tcp_loop"}, names
+job.stop()
+"""
+
+
+def test_of_a_trainers_threads_only_that_of_gloos_sockets_preempts_no_other(crew):
+    job = crew(loop_with(NAMES_THE_BATCH_THREADS), min_workers=2, max_workers=2, **NO_RETRIES)
+    assert job.outcome().succeeded, job.describe()
 
 
 ONE_KNOWS_ONLY_THE_RING = """
@@ -157,6 +176,6 @@ for step in job.steps(torch.utils.data.TensorDataset(torch.arange(4.0)), batch_s
 
 def test_all_take_the_ring_if_one_member_is_of_a_release_that_knows_nothing_else(crew):
     command = [sys.executable, "-c", ONE_KNOWS_ONLY_THE_RING]
-    job = crew(command, min_workers=2, max_workers=2, max_restarts=0, backoff_limit=0)
+    job = crew(command, min_workers=2, max_workers=2, **NO_RETRIES)
     assert job.outcome().succeeded, job.describe()
     assert (job.report.record.step, job.causes) == (2, [])

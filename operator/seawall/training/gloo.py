@@ -57,7 +57,8 @@ class Gloo(Collectives):
             {"interface": interface} if interface else {"hostname": self.meeting.link.introduction.peer.host}
         )
         before = _listeners()
-        device = gloo.create_device(**place)
+        with _new_threads_wait_their_turn():
+            device = gloo.create_device(**place)
         self._store.note = ",".join(_listeners() - before)
         options = gloo._Options()
         options._devices, options._timeout = [device], timedelta(seconds=CONNECT_SECONDS)
@@ -78,6 +79,17 @@ class Gloo(Collectives):
             with contextlib.suppress(OSError):
                 if _name(connection.getpeername()) in theirs or _name(connection.getsockname()) in ours:
                     connection.shutdown(socket.SHUT_RDWR)
+
+
+@contextlib.contextmanager
+def _new_threads_wait_their_turn() -> Iterator[None]:
+    """A device's thread spins on a socket that a sender has locked, so it must not preempt that sender."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # some container runtimes refuse
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _name(address: tuple[Any, ...]) -> str:
