@@ -1,5 +1,7 @@
 import pytest
 
+pytest.register_assert_rewrite("tests.jobs.submission")
+
 pytest_plugins = [
     "tests.support.sandbox",
     "tests.support.crew",

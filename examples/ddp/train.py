@@ -55,6 +55,7 @@ def main():
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "epochs": epoch + 1}
             torch.save(state, partial)
             partial.replace(args.checkpoint)
+    del parallel  # a gloo group that DDP still holds can deadlock when DDP is freed
     dist.destroy_process_group()
 
 

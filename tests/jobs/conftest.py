@@ -2,9 +2,7 @@ import functools
 
 import pytest
 
-pytest.register_assert_rewrite("tests.jobs.submission")
-
-from tests.jobs.submission import Submission  # noqa: E402
+from tests.jobs.submission import Submission
 
 
 @pytest.fixture

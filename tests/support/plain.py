@@ -44,4 +44,5 @@ while not stop:
     for _ in journal.spring("stepped", step=step, rank=dist.get_rank()):
         os.abort()
     dist.all_reduce(stop.fill_(journal.is_set("stop")))
+del model  # a gloo group that DDP still holds can deadlock when DDP is freed
 dist.destroy_process_group()
