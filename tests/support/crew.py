@@ -314,6 +314,7 @@ class Crew:
 
         async def change():
             self.rules, self.wanted = dataclasses.replace(self.rules, min_workers=1), 0
+            self._pass(self._coordinator)
 
         self._call(change())
 

@@ -72,6 +72,21 @@ def test_a_notice_costs_no_step_and_is_saved(crew):
     assert_no_step_redone(job)
 
 
+def test_a_notice_that_comes_after_the_leavers_vote_is_saved(crew):
+    """The leaver has voted, so its peer's ballot is the first to tell of the change."""
+    crew.journal.arm("wait", "stepped", step=5, rank=0, flag="go")
+    crew.journal.arm("wait", "before the vote on the end of a step", step=5, rank=1, flag="go")
+    job = crew(LOOP, min_workers=2, max_workers=2, checkpoint={"interval_seconds": 3600}, **NO_RETRIES)
+    job.until(lambda: len(job.journal.entries("trap")) == 2 and len(job.active) == 2, "both pauses")
+    job.go_on_without_replacements()
+    job.notice(job.active[1])
+    job.until(lambda: len(job.active) == 1, "a new roster")
+    job.journal.set("go")
+    job.trains(1)
+    assert job.until(lambda: job.report.record.commit, "a save", 20).step == 5
+    job.assert_exact(job.finish())
+
+
 def test_a_notice_to_all_at_once_loses_no_step(crew):
     job = crew(LOOP, min_workers=2, checkpoint={"interval_seconds": 3600}, **NO_RETRIES)
     job.trains(4)

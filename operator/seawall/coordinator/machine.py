@@ -336,6 +336,7 @@ class Machine:
         if change.urgent and old.members and self.activity in (Activity.TRAINING, Activity.FINISHING):
             job.progress.charge_detection(job.now)
         leader = job.workers[change.members[0].pod].state if change.members else None
+        left_out = old.ranks.keys() - {member.pod for member in change.members}
         job.lineup = Lineup(
             number,
             change.members,
@@ -344,6 +345,7 @@ class Machine:
             master=(leader.host, leader.master_port) if leader else ("", 0),
             issued_at=job.now,
             previous=() if change.urgent else old.members,
+            relieves=not change.urgent and any(job.workers[pod].notice for pod in left_out),
         )
         job.broken_at = None
         if job.hearing and job.hearing.inquiry.targets:

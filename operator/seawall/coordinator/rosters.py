@@ -30,6 +30,7 @@ class Lineup:
     master: tuple[str, int] = ("", 0)
     issued_at: float = 0
     previous: tuple[Member, ...] = field(default=(), repr=False)  # may still be finishing a step
+    relieves: bool = False  # one of those is on notice, and is left out
 
     @cached_property
     def ranks(self) -> dict[str, dict[int, int]]:

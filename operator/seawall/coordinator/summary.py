@@ -123,6 +123,7 @@ def _roster_for(lineup: Lineup, mode: Mode, worker: Worker) -> Roster:
         worker_rank=lineup.worker_ranks.get(worker.pod, 0),
         master_host=master_host,
         master_port=master_port,
+        relieves=lineup.relieves,
     )
 
 

@@ -153,6 +153,7 @@ class Roster:
     worker_rank: int = 0
     master_host: str = ""
     master_port: int = 0
+    relieves: bool = False  # it leaves out a member that is on notice
 
 
 @dataclass(frozen=True)

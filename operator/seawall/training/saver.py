@@ -41,6 +41,7 @@ class Saver:
         self._commit_before: object = None
         self._uploaded_at = self._snapshot_at = time.monotonic()
         self._saved_for_notice = False
+        self._noticed_in = 0  # the latest roster in which a rank on notice has voted
         self._warned = False
 
     @property
@@ -66,6 +67,9 @@ class Saver:
         ballot.flag("uploading", situation.saves.uploading)
         ballot.flag("mirroring", situation.saves.mirroring)
         ballot.flag("save now", situation.noticed and not self._saved_for_notice)
+        # A leaver that voted before its notice came gets no further vote, so whoever knows speaks for it.
+        roster = self._link.roster
+        ballot.flag("save now", roster.relieves and self._noticed_in < group.number < roster.number)
         if group.rank or not self._link.supervised:
             return
         now, interval = time.monotonic(), situation.orders.tuning.interval_seconds or FIRST_SAVE_SECONDS
@@ -99,6 +103,8 @@ class Saver:
         if not self._link.supervised or self._replica.step == 0:
             return None
         self._saved_for_notice |= tally.any("save now") and self._link.situation.noticed
+        if tally.any("noticed"):
+            self._noticed_in = tally.roster
         unsaved = tally.any("doubtful") or tally.highest("saved") != list(self._mark)
         periodic = tally.any("upload due") and not tally.any("uploading") and not tally.any("mirroring")
         if (
