@@ -1,5 +1,7 @@
 """What a trap does to the training process that springs it."""
 
+import ctypes
+import faulthandler
 import os
 import random
 import signal
@@ -8,6 +10,7 @@ import time
 
 import torch
 
+from seawall.protocol.local import STACKS_SIGNAL
 from seawall.training import failpoints
 from seawall.training.errors import Interrupted
 from tests.support.journal import Journal
@@ -70,6 +73,14 @@ class Traps:
 
     def hang(self, _):
         threading.Event().wait()
+
+    def hang_with_the_gil(self, _):
+        while True:
+            ctypes.PyDLL(None).sleep(3600)
+
+    def forbid_the_stacks_signal(self, _):
+        """It now ends the process, as it may by chance in one that is running Python."""
+        faulthandler.unregister(STACKS_SIGNAL)
 
     def wait(self, trap):
         with self.job.busy(600):

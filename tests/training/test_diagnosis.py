@@ -75,6 +75,15 @@ def test_stuck_rank(crew, step):
     assert len(job.journal.entries("start")) == 4
 
 
+def test_only_a_rank_that_cannot_answer_is_signalled_for_its_stacks(crew):
+    crew.journal.arm("hang_with_the_gil", "loss", step=3, rank=1)
+    crew.journal.arm("forbid_the_stacks_signal", "loss", step=3, rank=0, quiet=True)
+    job = crew(script(steps=5), min_workers=2, max_workers=2, **IMPATIENT)
+    job.assert_exact(job.result())
+    assert verdicts(job) == [(Cause.HANG, trapped_node(job), Action.RESTART)]
+    assert "in hang_with_the_gil" in job.incidents[1].evidence
+
+
 def test_a_rank_that_skips_a_collective_of_the_scripts_own_is_named(crew):
     crew.journal.arm("hang", "loss", step=5, rank=2)
     job = crew(script(steps=8, wrapper="ddp"), **THREE, **IMPATIENT, checkpoint={})

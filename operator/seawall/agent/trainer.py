@@ -117,14 +117,20 @@ class Trainer:
         self.stacks_file.unlink(missing_ok=True)
 
     async def stacks(self) -> str:
-        """Every thread's stack. It works on a process that is stuck in native code, too."""
+        """Every thread's stack. It works on a process that is stuck in native code, too.
+
+        A dump from a signal handler can crash a process that is running Python. So the signal is only for
+        one that does not answer, as when native code holds its GIL.
+        """
         if not self.running or self._pid is None or not self.stacks_file.exists():
             return ""
         seen = self.stacks_file.stat().st_size
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(self._pid, local.STACKS_SIGNAL)
+        self.send(local.DumpStacks())
         await asyncio.sleep(STACKS_SECONDS)
         with contextlib.suppress(OSError):
+            if self.running and self.stacks_file.stat().st_size == seen:
+                os.kill(self._pid, local.STACKS_SIGNAL)
+                await asyncio.sleep(STACKS_SECONDS)
             return self.stacks_file.read_bytes()[seen:].decode(errors="replace")
         return ""
 

@@ -59,6 +59,11 @@ class Acquaintance:
 
 
 @message
+class DumpStacks:
+    """Asks a trainer to write every thread's stack to its `stacks_file`."""
+
+
+@message
 class Farewell:
     """A trainer's account of why it is about to end."""
 

@@ -124,6 +124,8 @@ class AgentLink(Link):
             if self._values and next(iter(self._values))[0] < message.roster:
                 self._values = {}
             self._values[message.roster, message.key] = message.value
+        elif isinstance(message, local.DumpStacks):
+            faulthandler.dump_traceback(self.stacks)
         else:
             self._replies.put(message)
         self.wake()
