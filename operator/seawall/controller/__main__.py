@@ -1,7 +1,6 @@
 """The operator's entry point: `python -m seawall.controller`."""
 
 import asyncio
-import gc
 import logging
 import os
 import resource
@@ -11,6 +10,7 @@ from typing import Any
 
 import click
 
+from seawall.controller import garbage
 from seawall.controller.kube import Login, LoginError
 from seawall.controller.nesting import survive_deep_json
 from seawall.controller.process import Options, Replica
@@ -62,6 +62,7 @@ def main(**given: Any) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger("kopf").setLevel(logging.WARNING)
     _make_room()
+    garbage.tune()
     survive_deep_json()
     asyncio.run(_run(Options(**given)))
 
@@ -70,9 +71,6 @@ def _make_room() -> None:
     # Each agent takes a descriptor, and a container's soft limit can be as low as 1,024.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    # Rosters wait for a full collection. It need not visit the modules, nor be set off by what a pass drops.
-    gc.freeze()
-    gc.set_threshold(20_000)
 
 
 async def _run(options: Options) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from aiohttp import web
 
+from seawall.controller import garbage
 from seawall.controller.jobs import Jobs
 from seawall.controller.kube import Kube, Login
 from seawall.controller.lease import Lease
@@ -52,7 +53,7 @@ class Replica:
             lease = Lease(kube, namespace=options.namespace, identity=options.identity)
             async with self._probes(lease):
                 try:
-                    await _first(self._stop.wait(), self._take_turns(lease))
+                    await _first(self._stop.wait(), self._take_turns(lease), garbage.collect_regularly())
                 finally:
                     await lease.release()
 
