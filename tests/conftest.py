@@ -9,13 +9,17 @@ pytest_plugins = [
     "tests.frameworks.runs",
 ]
 
+# Tests on a sandbox mostly wait for Kubernetes, so two sandboxes take about half the time of one.
+ON_THE_SECOND_SANDBOX = ("tests/jobs/", "tests/telemetry/")
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """In a parallel run, the tests that share something slow to start stay in one process."""
     for item in items:
         if item.get_closest_marker("sandbox"):
-            item.add_marker(pytest.mark.xdist_group("sandbox"))
+            second = item.nodeid.startswith(ON_THE_SECOND_SANDBOX)
+            item.add_marker(pytest.mark.xdist_group("sandbox-2" if second else "sandbox-1"))
         elif "frameworks_server" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("frameworks"))
         else:
