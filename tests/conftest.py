@@ -9,7 +9,7 @@ pytest_plugins = [
     "tests.frameworks.runs",
 ]
 
-# Tests on a sandbox mostly wait for Kubernetes, so two sandboxes take about half the time of one.
+# Tests on a sandbox mostly wait for Kubernetes, so two sandboxes serve them side by side.
 ON_THE_SECOND_SANDBOX = ("tests/jobs/", "tests/telemetry/")
 
 
