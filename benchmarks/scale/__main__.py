@@ -21,6 +21,7 @@ RESULTS = ROOT / "benchmarks" / "results" / "scale.json"
 PAGE = ROOT / "docs" / "scale.md"
 CASES = ("jobs-tenth", "jobs", "workers-tenth", "workers")
 WORKERS_PER_JOB = 4
+LOSSES = 1500  # five minutes' worth, so that the operator's rare pauses get their true share of the sample
 LOSSES_OF_A_LARGE_JOB = 5
 SPARE_DESCRIPTORS = 200
 
@@ -41,7 +42,7 @@ def read_options() -> argparse.Namespace:
     parser.add_argument("--jobs", type=int, default=500, help=f"of {WORKERS_PER_JOB} workers each")
     parser.add_argument("--workers", type=int, default=2048, help="of the one large job")
     parser.add_argument("--seconds", type=float, default=20, help="of undisturbed running, at each size")
-    parser.add_argument("--losses", type=int, default=150, help="workers to kill among the many jobs")
+    parser.add_argument("--losses", type=int, default=LOSSES, help="workers to kill among the many jobs")
     parser.add_argument("--restart", action="store_true", help="also kill the operator at each size")
     parser.add_argument("--output", type=Path, default=RESULTS, help="another file leaves the docs alone")
     parser.add_argument("--keep-logs", action="store_true")

@@ -30,6 +30,7 @@ ROWS: dict[str, Callable[[Case], str]] = {
     "Workers killed": lambda case: str(len(case["roster_seconds"])),
     "New roster, median": lambda case: duration(statistics.median(case["roster_seconds"])),
     "New roster, 99th percentile": lambda case: duration(percentile(case["roster_seconds"], 99)),
+    "New roster, worst": lambda case: duration(max(case["roster_seconds"])),
     "Status writes": lambda case: f"{case['status_writes_per_second']:.1f} a second",
     "Slowest scrape": lambda case: duration(case["scrape_seconds"]),
     "Start, until all train": lambda case: f"{case['start_seconds']:.1f} s",
