@@ -82,7 +82,8 @@ class Supervisor:
         for trainer in self._trainers:
             trainer.remove()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._vault.close(), 2)
+            async with asyncio.timeout(2):
+                await self._vault.close()
         return status
 
     async def _take_command(self) -> None:
@@ -322,7 +323,8 @@ class Supervisor:
             return exit
         seconds = max(self._orders.tuning.hang_timeout_seconds, 3600)
         try:
-            await asyncio.wait_for(self._vault.upload_output(self._pod.output_dir), seconds)
+            async with asyncio.timeout(seconds):
+                await self._vault.upload_output(self._pod.output_dir)
         except OSError as error:
             cause = self._vault.state.failing or str(error) or f"it took over {seconds:g} s"
             return Exit(ExitKind.FAULT, f"finished, but its output could not be uploaded: {cause}")
@@ -330,7 +332,8 @@ class Supervisor:
 
     async def _drain(self) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._vault.drain(), max(self._pod.settings.grace_seconds, DRAIN_SECONDS))
+            async with asyncio.timeout(max(self._pod.settings.grace_seconds, DRAIN_SECONDS)):
+                await self._vault.drain()
         self._publish()
         await asyncio.sleep(0.05)  # lets the last state leave before the connection closes
         self._end(0)

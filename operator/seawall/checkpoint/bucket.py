@@ -89,9 +89,12 @@ class Bucket:
         found: dict[str, int] = {}
         with self._translated("listing", prefix):
             pages = obstore.list(self._client, self._root + prefix, chunk_size=1000)
-            while page := await asyncio.wait_for(anext(pages, None), _ANSWER_SECONDS):
+            while True:
+                async with asyncio.timeout(_ANSWER_SECONDS):
+                    page = await anext(pages, None)
+                if not page:
+                    return found
                 found.update((entry["path"].removeprefix(self._root), entry["size"]) for entry in page)
-        return found
 
     async def delete(self, keys: Sequence[str]) -> None:
         async def delete_one(key: str) -> None:

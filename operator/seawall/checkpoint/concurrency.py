@@ -12,6 +12,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R")
 
+_UNWINDING_SECONDS = 0.05
+
 
 @functools.cache
 def _threads() -> ThreadPoolExecutor:
@@ -76,12 +78,22 @@ async def each(items: Iterable[T], work: Callable[[T], Awaitable[R]], *, at_once
     return [results[index] for index in range(len(results))]
 
 
+def interrupt(task: "asyncio.Task[Any]") -> None:
+    """Cancels a task, but never while it unwinds, since that would cut its tidying short."""
+    if task.done():
+        return
+    if task.cancelling():
+        # That may be the doing of a timeout inside the task, which takes it back and carries on.
+        task.get_loop().call_later(_UNWINDING_SECONDS, interrupt, task)
+    else:
+        task.cancel()
+
+
 async def cancel(tasks: Iterable["asyncio.Task[Any]"]) -> None:
     """Ends tasks and waits for them."""
     ending = list(tasks)
     for task in ending:
-        if not task.cancelling():
-            task.cancel()
+        interrupt(task)
     if ending:
         await asyncio.wait(ending)
     for task in ending:

@@ -100,7 +100,8 @@ class Jobs:
             raise Unauthenticated("foreign", f"pod {pod.namespace}/{pod.name} belongs to no job")
         if slot is None:
             raise OSError("the operator is still starting")
-        await asyncio.wait_for(slot.reconciler.adopted.wait(), _ADOPTION_SECONDS)
+        async with asyncio.timeout(_ADOPTION_SECONDS):
+            await slot.reconciler.adopted.wait()
         slot.reconciler.introduce(pod)
         return Identity(pod.job_uid, pod.name)
 

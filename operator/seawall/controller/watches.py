@@ -85,7 +85,8 @@ class Watches:
     async def _sweep_forever(self) -> None:
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._relisted.wait(), _SWEEP_SECONDS)
+                async with asyncio.timeout(_SWEEP_SECONDS):
+                    await self._relisted.wait()
             await asyncio.sleep(_SETTLE_SECONDS)
             self._relisted.clear()
             try:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from seawall.agent.vault.shelf import Snapshot
-from seawall.checkpoint.concurrency import cancel
+from seawall.checkpoint.concurrency import cancel, interrupt
 from seawall.protocol.snapshots import SaveId
 
 Send = Callable[[], Coroutine[Any, Any, None]]
@@ -27,8 +27,8 @@ class Line:
         self._drop_waiting(snapshot.save)
         if urgent:
             for task, older in self._sending.items():
-                if older.save < snapshot.save and not task.cancelling():
-                    task.cancel()
+                if older.save < snapshot.save:
+                    interrupt(task)
         if urgent or all(other.save >= snapshot.save for other in self._sending.values()):
             self._start(snapshot, send)
         else:

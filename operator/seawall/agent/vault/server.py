@@ -88,7 +88,8 @@ class PeerServer:
                 writer.write(wire.encode(messages.PeerWorking()))
                 await writer.drain()
             writer.write(wire.encode(answer.result()))
-            await asyncio.wait_for(writer.drain(), 60)
+            async with asyncio.timeout(60):
+                await writer.drain()
         finally:
             await cancel([answer])
 
