@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from seawall.agent import command, shell
-from seawall.agent.processes import TAIL_BYTES
+from seawall.agent.output import TAIL_BYTES
 from seawall.api import spec
 from seawall.api.job import MAX_NAME_LENGTH
 from seawall.api.status import LISTED_WORKERS

@@ -8,17 +8,14 @@ import os
 import signal
 import socket
 import subprocess
-import threading
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from seawall.agent.command import Command
+from seawall.agent.output import Output
 from seawall.protocol.local import socket_address
-
-TAIL_BYTES = 6000
 
 log = logging.getLogger(__name__)
 
@@ -33,39 +30,6 @@ class Process:
     def signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, number)
-
-
-class Output:
-    """Passes a process's stdout and stderr on to the container's, and keeps their end."""
-
-    def __init__(self) -> None:
-        self._chunks: deque[bytes] = deque(maxlen=256)
-        self._threads: list[threading.Thread] = []
-        self.descriptors = [self._relay(1), self._relay(2)]
-
-    def _relay(self, target: int) -> int:
-        source, sink = os.pipe()
-        self._threads.append(threading.Thread(target=self._copy, args=(source, target), daemon=True))
-        self._threads[-1].start()
-        return sink
-
-    def _copy(self, source: int, target: int) -> None:
-        while chunk := os.read(source, 1 << 16):
-            self._chunks.append(chunk[-TAIL_BYTES:])
-            with contextlib.suppress(OSError):
-                while chunk:
-                    chunk = chunk[os.write(target, chunk) :]
-        os.close(source)
-
-    def handed_over(self) -> None:
-        for descriptor in self.descriptors:
-            os.close(descriptor)
-
-    async def tail(self) -> str:
-        """Call it once the process has ended. A descendant may hold the pipes open, so the wait is short."""
-        for thread in self._threads:
-            await asyncio.to_thread(thread.join, 0.2)
-        return b"".join(self._chunks.copy())[-TAIL_BYTES:].decode(errors="replace")
 
 
 class Launcher:

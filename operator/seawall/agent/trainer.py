@@ -11,8 +11,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 
 from seawall.agent import exits
+from seawall.agent.output import Output
 from seawall.agent.pod import Pod
-from seawall.agent.processes import Launcher, Output, Process
+from seawall.agent.processes import Launcher, Process
 from seawall.protocol import local, wire
 from seawall.protocol.control import Beat, Exit, ExitKind, Seat, Stage, Standpoint, TrainerState
 

@@ -14,8 +14,9 @@ from typing import Any
 
 from seawall.agent import exits, shell, standin
 from seawall.agent.command import BadCommand, Command
+from seawall.agent.output import Output
 from seawall.agent.pod import Pod, shared_environment
-from seawall.agent.processes import Launcher, Output, Process
+from seawall.agent.processes import Launcher, Process
 from seawall.protocol.control import Exit, ExitKind
 from seawall.protocol.local import AGENT_SOCKET, socket_address
 
