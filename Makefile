@@ -8,7 +8,7 @@ OLDEST_TESTS ?= tests/training tests/checkpoint tests/agent/checkpointing
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: chaos chaos-replicas chaos-tables help setup demo bench bench-sync bench-tables bench-scale bench-trace soak images kind minikube test test-cluster test-gpu test-long test-oldest lint generate
+.PHONY: chaos chaos-replicas chaos-tables help setup demo bench bench-sync bench-tables bench-scale bench-trace soak images kind minikube test test-cluster test-gpu gpu-report test-long test-oldest lint generate
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | awk -F':.*## ' '{printf "  %-14s %s\n", $$1, $$2}'
@@ -42,6 +42,9 @@ test-cluster: setup ## Run the tests on real kubelets: as root here, or on the c
 
 test-gpu: setup ## Run the tests that need a CUDA device
 	$(BIN)/pytest -m gpu -rs
+
+gpu-report: setup ## Run those tests, time a step, a recovery and a save beside DDP, and update docs/gpu.md
+	$(BIN)/python -m benchmarks.gpu
 
 test-long: setup ## Run the tests that take minutes each
 	$(BIN)/pytest -m long

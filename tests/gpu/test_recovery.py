@@ -1,12 +1,13 @@
-"""Recovery on a GPU: a death while a communicator forms, and the device memory that recovery needs."""
+"""Recovery on a GPU: a death while a communicator forms, and the memory and descriptors that it costs."""
 
 import sys
 
+import psutil
 import pytest
 import torch
 
 from seawall.protocol.terms import Cause
-from tests.support.crew import NO_RETRIES
+from tests.support.crew import NO_RETRIES, script
 
 pytestmark = [
     pytest.mark.gpu,
@@ -14,22 +15,6 @@ pytestmark = [
 ]
 
 ON_GPU = {"pod": {"gpus": 1}, **NO_RETRIES}
-
-# The usual script, with one more point for traps: a communicator's first collective, in which it connects.
-TRAPS_THE_FIRST_COLLECTIVE = """
-import runpy
-from seawall.training import failpoints
-from seawall.training.comm import nccl
-all_reduce = nccl.Nccl.all_reduce
-
-def trapped(self, tensor):
-    if not self._formed:
-        failpoints.reach("the first collective")
-    return all_reduce(self, tensor)
-
-nccl.Nccl.all_reduce = trapped
-runpy.run_module("tests.support.train", run_name="__main__")
-"""
 
 NOTES_ITS_PEAK = """
 import sys, seawall, torch
@@ -53,8 +38,7 @@ WEIGHT_BYTES = 16 * 2048 * 2049 * 4
 
 
 def test_survivors_keep_their_state_when_a_worker_dies_as_their_communicator_connects(crew):
-    command = [sys.executable, "-c", TRAPS_THE_FIRST_COLLECTIVE, "{}"]
-    job = crew(command, min_workers=2, max_workers=2, **ON_GPU)
+    job = crew(script(), min_workers=2, max_workers=2, **ON_GPU)
     job.trains(2)
     job.journal.arm("die", "the first collective", pod="w3")
     job.resize(3)
@@ -79,3 +63,26 @@ def test_a_join_and_a_redo_need_no_more_device_memory_than_training(crew, compil
     # The stage that state passes through is an eighth of these weights; any further copy would be whole.
     assert max(each["peak"] for each in job.journal.entries("step")) <= training + WEIGHT_BYTES / 4
     assert job.causes == [Cause.NODE_LOST]
+
+
+def test_a_survivor_keeps_no_descriptor_or_thread_for_a_dead_peer(crew, record_property):
+    job = crew(script(pause=0.02), min_workers=1, max_workers=3, **ON_GPU)
+    job.trains(3)
+    survivor = psutil.Process(job.processes(job.active[0])[1])
+
+    def lose_a_peer():
+        known = len(job.causes)
+        job.journal.arm("die", "bucket sent", rank=1)
+        job.until(lambda: len(job.causes) > known, "the death")
+        job.trains(3, steps=10)
+        return survivor.num_fds(), survivor.num_threads()
+
+    counts = [lose_a_peer() for _ in range(8)]
+    print(counts)
+    # An old communicator is disposed of in the background, so a count can be too high, and never too low.
+    early, late = ([min(column) for column in zip(*part, strict=True)] for part in (counts[:3], counts[-3:]))
+    record_property(
+        "Descriptors and threads of a survivor", f"{early} after the first deaths, {late} after 8"
+    )
+    assert late[0] <= early[0]
+    assert late[1] <= early[1]

@@ -199,7 +199,7 @@ class Crew:
             settings.POD_IP: "127.0.0.1",
             FORK_SERVER: self._fork_server,
             journals.DIRECTORY: self.directory,
-            "CUDA_VISIBLE_DEVICES": "0" if self.settings.gpus else "",
+            "CUDA_VISIBLE_DEVICES": len(self.pods) % torch.cuda.device_count() if self.settings.gpus else "",
             "NCCL_HOSTID": name,  # lets several ranks share one GPU
             **self.env,
         }

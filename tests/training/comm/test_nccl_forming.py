@@ -154,9 +154,10 @@ def test_torchs_cache_is_emptied_before_each_communicator(membership, library):
 
 
 def test_the_users_variables_win(monkeypatch):
-    monkeypatch.setattr(os, "environ", theirs := {TIMEOUT: "7", ERROR_HANDLING: "3"})
+    theirs = {TIMEOUT: "7", ERROR_HANDLING: "3", "NCCL_RAS_ENABLE": "1"}
+    monkeypatch.setattr(os, "environ", dict(theirs))
     nccl.configure(regroups=True)
-    assert theirs == {TIMEOUT: "7", ERROR_HANDLING: "3"}
+    assert os.environ == theirs
 
 
 def test_outside_a_pod_nothing_regroups_so_the_watchdog_stays(new_job, monkeypatch):

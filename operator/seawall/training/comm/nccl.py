@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from seawall.training import torch_compat
+from seawall.training import failpoints, torch_compat
 from seawall.training.comm.process_group import FORMING_SECONDS, AbortableProcessGroup
 
 _SLICE_SECONDS = 0.1
@@ -20,8 +20,11 @@ def configure(*, regroups: bool) -> None:
     """Sets what torch reads as it makes its first communicator. A variable that is set already wins."""
     # A communicator that is connecting holds the lock that its abort needs, by default for 30 minutes.
     os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(FORMING_SECONDS))
-    if regroups:  # The watchdog would end a process that can go on in another group.
+    if regroups:
+        # The watchdog would end a process that can go on in another group.
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
+        # NCCL's diagnostics outlive a communicator. They keep a socket to each dead peer, and dial it again.
+        os.environ.setdefault("NCCL_RAS_ENABLE", "0")
 
 
 class Nccl(AbortableProcessGroup):
@@ -39,6 +42,7 @@ class Nccl(AbortableProcessGroup):
         backend.bound_device_id = device
         backend.eager_connect_single_device(device)
         self._backend = backend
+        failpoints.reach("the first collective")
         # NCCL connects on first use, which blocks the caller: better this thread than the training thread.
         with torch.cuda.stream(torch.cuda.Stream(device)):
             probe = torch.zeros(1 << 18, device=device)

@@ -54,7 +54,8 @@ class Observer(transformers.TrainerCallback):
         traps.reach("begin")
 
     def on_step_end(self, args, state, control, **_):
-        journal.write("step", step=state.global_step, rank=job.rank, size=job.world_size)
+        device = trainer.model.device.type
+        journal.write("step", step=state.global_step, rank=job.rank, size=job.world_size, device=device)
         traps.reach("stepped")
 
 

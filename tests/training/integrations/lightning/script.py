@@ -52,7 +52,8 @@ class Observer(pl.Callback):
         traps.reach("batch")
 
     def on_train_batch_end(self, *_):
-        journal.write("step", step=traps.step, rank=job.rank, size=job.world_size)
+        device = next(case.model.parameters()).device.type
+        journal.write("step", step=traps.step, rank=job.rank, size=job.world_size, device=device)
         traps.reach("stepped")
 
     def on_validation_end(self, trainer, _):
