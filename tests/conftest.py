@@ -1,4 +1,10 @@
+import gc
+import os
+
 import pytest
+
+# The models are tiny, and an OpenMP thread spins while it waits for one that has no core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 pytest.register_assert_rewrite("tests.jobs.submission")
 
@@ -12,6 +18,23 @@ pytest_plugins = [
 # Tests on a sandbox mostly wait for Kubernetes, so two sandboxes serve them side by side.
 ON_THE_SECOND_SANDBOX = ("tests/jobs/", "tests/telemetry/")
 FORK_SERVERS = ("examples_server", "huggingface_server", "lightning_server")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported stays, so searching it for garbage would only take time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """Each job searches the heap for what it does not track, so earlier modules' objects are set aside."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -54,10 +54,13 @@ def script(**options):
 
 
 @contextlib.contextmanager
-def fork_server(directory, *preload):
+def fork_server(directory, *preload, quick_exit=False):
     ours, theirs = socket.socketpair()
     address = directory / "fork.sock"
-    command = [sys.executable, "-P", "-m", "seawall.training.runtime.forkserver", address, *preload]
+    program = ["-m", "seawall.training.runtime.forkserver"]
+    if quick_exit and not torch.cuda.is_available():
+        program = [Path(__file__).with_name("quick_exit.py")]
+    command = [sys.executable, "-P", *program, address, *preload]
     with subprocess.Popen(command, stdin=theirs, env=ENV), ours:
         theirs.close()
         assert ours.recv(1)
@@ -337,7 +340,7 @@ class Crew:
 
 @pytest.fixture(scope="session")
 def shared_fork_server(tmp_path_factory):
-    with fork_server(tmp_path_factory.mktemp("fork")) as address:
+    with fork_server(tmp_path_factory.mktemp("fork"), quick_exit=True) as address:
         yield address
 
 

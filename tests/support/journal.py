@@ -16,7 +16,8 @@ DIRECTORY = "TEST_JOURNAL"
 class Journal:
     def __init__(self, directory=None):
         self.directory = Path(directory or os.environ[DIRECTORY])
-        (self.directory / "traps").mkdir(parents=True, exist_ok=True)
+        self._traps = self.directory / "traps"
+        self._traps.mkdir(parents=True, exist_ok=True)
         self._file = self.directory / "journal.jsonl"
         self._file.touch()
         self._entries, self._read = collections.defaultdict(list), 0
@@ -45,7 +46,7 @@ class Journal:
 
     def arm(self, action, at, **where):
         """`where` may name the `step`, `rank`, `pod` or `node`. With `always=True` it springs every time."""
-        name = self.directory / "traps" / f"{time.time_ns()}"
+        name = self._traps / f"{time.time_ns()}"
         name.with_suffix(".new").write_text(json.dumps({"action": action, "at": at, **where}))
         name.with_suffix(".new").rename(name.with_suffix(".armed"))
         return name.with_suffix(".armed")
@@ -57,7 +58,8 @@ class Journal:
             "pod": os.environ.get("SEAWALL_POD_NAME"),
             "node": os.environ.get("SEAWALL_NODE_NAME"),
         }
-        for path in sorted((self.directory / "traps").glob("*.armed")):
+        for name in sorted(each for each in os.listdir(self._traps) if each.endswith(".armed")):  # noqa: PTH208
+            path = self._traps / name
             try:
                 trap = json.loads(path.read_text())
                 if any(trap.get(key, value) != value for key, value in here.items()):

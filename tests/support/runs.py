@@ -23,7 +23,7 @@ def observed(script, *arguments):
 @pytest.fixture(scope="session")
 def examples_server(tmp_path_factory):
     """One import serves every process of every job."""
-    with fork_server(tmp_path_factory.mktemp("examples"), "sklearn.datasets") as address:
+    with fork_server(tmp_path_factory.mktemp("examples"), "sklearn.datasets", quick_exit=True) as address:
         yield address
 
 

@@ -48,7 +48,7 @@ def kit(tmp_path, shared, monkeypatch):
 @pytest.fixture(scope="session")
 def huggingface_server(tmp_path_factory):
     """One import of the frameworks serves every process of every job."""
-    with fork_server(tmp_path_factory.mktemp("fork"), *PRELOADED) as address:
+    with fork_server(tmp_path_factory.mktemp("fork"), *PRELOADED, quick_exit=True) as address:
         yield address
 
 

@@ -48,7 +48,7 @@ def saves(monkeypatch):
 @pytest.fixture(scope="session")
 def lightning_server(tmp_path_factory):
     """One import of Lightning serves every process of every job."""
-    with fork_server(tmp_path_factory.mktemp("lightning"), "seawall.lightning") as address:
+    with fork_server(tmp_path_factory.mktemp("lightning"), "seawall.lightning", quick_exit=True) as address:
         yield address
 
 
