@@ -29,6 +29,7 @@ from seawall.agent.process.launcher import Launcher
 from seawall.agent.process.output import Output
 from seawall.agent.process.trainer import Trainer
 from seawall.agent.process.wrapper import SetUpFailed, Wrapper
+from seawall.agent.redaction import Redactor
 from seawall.checkpoint.stores.concurrency import BackgroundTasks
 from seawall.protocol import control, local, wire
 from seawall.protocol.control import Exit, ExitKind, PodAssignment, Roster, Stage, TrainerStatus
@@ -76,8 +77,8 @@ class Supervisor:
             on_change=self._reconcile,
         )
         self._publisher = Publisher(pod, self._checkpoints, self._wrapper, lambda: self._assignment)
-        self._logs = LogShipper(transcript.CONTAINER, pod.settings.job_uid, pod.name, pod.secret)
-        self._logs.hide(pod.secret_variables)
+        self._redactor = Redactor(pod.secret, pod.secret_variables)
+        self._logs = LogShipper(transcript.CONTAINER, pod.settings.job_uid, pod.name, self._redactor)
 
     async def run(self) -> int:
         """Returns the container's exit status."""
@@ -278,8 +279,10 @@ class Supervisor:
             case local.ExitReport():
                 trainer.hear_exit_report(message.exit)
                 self._reconcile()
-            case control.Put() | control.Get() | control.IncidentReport() | control.EventReport():
+            case control.Put() | control.Get():
                 self._coordinator.send(message)
+            case control.IncidentReport() | control.EventReport():
+                self._coordinator.send(replace(message, message=self._redactor.text(message.message)))
             case _:
                 self._tasks.spawn(self._ask_checkpoints(trainer, message))
 
@@ -354,6 +357,7 @@ class Supervisor:
                 self._master_port = _free_port(self._pod.host)
 
     def _publish(self) -> None:
+        states = [trainer.state for trainer in self._trainers]
         self._coordinator.publish(
             control.WorkerState(
                 host=self._pod.host,
@@ -361,7 +365,7 @@ class Supervisor:
                 master_port=self._master_port,
                 layout=self._layout,
                 warm=self._launcher.warm if self._layout == PLAIN else self._joined_as is not None,
-                trainers=tuple(trainer.state for trainer in self._trainers),
+                trainers=tuple(replace(each, exit=self._redactor.exit(each.exit)) for each in states),
                 notice=self._notice,
                 grace_seconds=self._pod.settings.grace_seconds,
                 saves=self._checkpoints.state,

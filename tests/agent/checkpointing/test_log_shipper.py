@@ -9,6 +9,7 @@ from seawall.agent.checkpointing.log_shipper import LogShipper, SegmentWriter
 from seawall.agent.pod import Pod
 from seawall.agent.process import transcript
 from seawall.agent.process.transcript import Stream, Transcript
+from seawall.agent.redaction import Redactor
 from seawall.checkpoint import logs
 from seawall.controller.pods.build import Installation, build_pod
 from seawall.protocol.control import PodAssignment, Roster
@@ -34,7 +35,7 @@ async def pod(root, monkeypatch):
     monkeypatch.setattr(log_shipper, "PERIOD_SECONDS", 0.01)
     root.mkdir()
     secret, lines = {}, Transcript()
-    shipper = LogShipper(lines, "uid", "pod", secret)
+    shipper = LogShipper(lines, "uid", "pod", Redactor(secret, {}))
     shipper.start(opened)
     shipper.secret, shipper.stdout = secret, Stream(lines)
     yield shipper
@@ -67,7 +68,9 @@ async def test_no_secret_variable_is_stored(pod, root):
         "containers"
     ][0]
     env = {each["name"]: each.get("value", f"{each['name']}'s value") for each in trainer["env"]}
-    pod.hide(Pod.from_environment(env | {"WANDB_API_KEY": "from-envFrom"}).secret_variables)
+    pod._redactor = Redactor(
+        {}, Pod.from_environment(env | {"WANDB_API_KEY": "from-envFrom"}).secret_variables
+    )
     pod.stdout.write(f"--token={env['HF_TOKEN']} --model={env['MODEL']} from-envFrom\n".encode())
     await until(lambda: stored(root))
     assert stored(root) == [b"--token=[secret] --model=llama-tiny [secret]"]

@@ -8,11 +8,12 @@ import contextlib
 import logging
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from seawall.agent.checkpointing.ownership import JobStage, job_stage
 from seawall.agent.checkpointing.status import Refused
 from seawall.agent.process.transcript import Lines, Transcript
+from seawall.agent.redaction import Redactor
 from seawall.checkpoint import logs
 from seawall.checkpoint.logs import Segment
 from seawall.checkpoint.stores.base import Store, StoreError
@@ -78,17 +79,12 @@ class SegmentWriter:
 
 
 class LogShipper:
-    def __init__(self, transcript: Transcript, job_uid: str, pod: str, secret: Mapping[str, str]) -> None:
-        self._transcript, self._writer, self._secret = transcript, SegmentWriter(job_uid, pod), secret
-        self._secrets: set[bytes] = set()  # Keys that have been rotated out stay in here.
+    def __init__(self, transcript: Transcript, job_uid: str, pod: str, redactor: Redactor) -> None:
+        self._transcript, self._writer, self._redactor = transcript, SegmentWriter(job_uid, pod), redactor
         self._leads = self._had_rank = self._failing = False
         self._leads_until = 0.0
         self._closing = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
-
-    def hide(self, values: Mapping[str, str]) -> None:
-        """Keeps these out of the log too, beside those of the store's Secret."""
-        self._secrets |= logs.secrets_in(values)
 
     def start(self, opened_store: Callable[[], Awaitable[Store]]) -> None:
         self._task = asyncio.create_task(self._run(opened_store))
@@ -151,9 +147,8 @@ class LogShipper:
             self._failing = True
 
     def _add(self, taken: Sequence[Lines]) -> None:
-        with contextlib.suppress(OSError, KeyError):  # The kubelet may be replacing the Secret's files.
-            self.hide(self._secret)
+        secrets = self._redactor.secrets()
         first_role = next((each.leads for each in taken if each.leads is not None), self._leads)
         for lines in taken:
-            for line in logs.stamped(lines.seconds, logs.redact(lines.text, self._secrets).split(b"\n")):
+            for line in logs.stamped(lines.seconds, logs.redact(lines.text, secrets).split(b"\n")):
                 self._writer.add(line, leads=first_role if lines.leads is None else lines.leads)
