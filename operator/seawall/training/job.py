@@ -198,11 +198,13 @@ class Job:
         prefetch_factor: int | None = None,
         multiprocessing_context: Any = None,
         sync: Strategy | None = None,
+        one_vote: bool = False,
     ) -> Iterator[Step]:
         """Restores the tracked state, and yields the steps that are left. `batch_size` is the global batch.
 
         The loop ends after `epochs` or `max_steps`, whichever comes first, or at `job.stop()`. `sync` says
         how the workers agree: `seawall.AllReduce()` by default, or `Hierarchical`, `DiLoCo` or `Gossip`.
+        `one_vote` promises that after `step.backward`, all ranks call `job.stop()` and `job.save()` alike.
         """
         check_counts({"batch_size": batch_size}, optional=False)
         check_counts({"micro_batch_size": micro_batch_size, "group_size": group_size})
@@ -219,7 +221,9 @@ class Job:
         state = self._new_state(items.order, exact=sync is None or sync.exact)
         state.micro_batch_size = micro_batch_size and int(micro_batch_size)
         batches = StepBatches(items, workers, state, self.meter, self.device, epochs, max_steps, group_size)
-        self._iterators.add(iterator := iterate(self._new_loop(state, sync or AllReduce(), batches)))
+        loop = self._new_loop(state, sync or AllReduce(), batches)
+        loop.one_vote = bool(one_vote)
+        self._iterators.add(iterator := iterate(loop))
         return iterator
 
     def _new_state(self, order: AnySampler | None, *, exact: bool = True) -> LocalState:
@@ -270,7 +274,7 @@ class Job:
         if self.supervised and not self._agent.info.settings.checkpoint:
             raise Misuse("job.save() needs a store, and the job has none. Set spec.checkpoint.uri.")
         if self.supervised:
-            loop.state.save_request.ask(() if tag is None else (str(tag),))
+            loop.ask_for_save(() if tag is None else (str(tag),))
 
     def busy(self, seconds: float) -> contextlib.AbstractContextManager[None]:
         """Excuses up to `seconds` of other work, which would otherwise look like a hang."""

@@ -31,9 +31,9 @@ class Balance:
         self._slow_seconds: dict[int, float] = {}
         self._reported: set[int] = set()
 
-    def observe(self, work: Sequence[tuple[float, float]]) -> list[Verdict]:
-        """`work` is each rank's seconds and samples over the last SAMPLE_EVERY_STEPS steps."""
-        self._steps += SAMPLE_EVERY_STEPS
+    def observe(self, work: Sequence[tuple[float, float]], steps: int = SAMPLE_EVERY_STEPS) -> list[Verdict]:
+        """`work` is each rank's seconds and samples over the last `steps` steps."""
+        self._steps += steps
         for rank, (its_seconds, its_samples) in enumerate(work):
             self._seconds[rank] += its_seconds
             self._samples[rank] += its_samples

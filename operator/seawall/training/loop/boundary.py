@@ -4,6 +4,7 @@ A decision depends only on the tally and on replicated state. So all ranks make 
 that gets the tally relayed in a later roster.
 """
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -26,6 +27,8 @@ from seawall.training.sync.strategy import SyncBallot
 # How long a rank on notice trains on while no roster comes to relieve it, as when the operator is down.
 UNRELIEVED_SECONDS = 5.0
 MIRROR_SECONDS = 120.0
+# These fields of a SaveBallot only describe the saves so far. Any other that is set calls for a vote.
+_SAVES_SO_FAR = frozenset({"uploading", "saved_step", "saved_stopped", "maybe_skipped"})
 
 
 @dataclass
@@ -43,6 +46,7 @@ class BoundaryBallot(SaveBallot, SyncBallot):
     micro_batch_size: Min[int | None] = None
     data: Max[str] = ""  # describes the dataset, in a process's first votes
     work: Gather[tuple[float, float]] = field(default_factory=dict)  # seconds and samples, for the balance
+    work_steps: Max[int] = 0  # that `work` covers
 
 
 @dataclass(frozen=True)
@@ -75,12 +79,32 @@ class StepBoundary:
     def __post_init__(self) -> None:
         self._meter, self._replica = self.membership.meter, self.membership.replica
         self.requests = RequestedSaves(self.agent, self.state, lambda: self.saver.committed, self._meter)
-        self._work = (0.0, 0.0)  # seconds and samples since the last comparison of speeds
+        self._work, self._work_steps = (0.0, 0.0), 0  # seconds and samples since speeds were last compared
 
     def note_step(self) -> None:
         self.requests.note_step()
         self.agent.update_status(stepped=self.membership.current.number)
         self._work = (self._work[0] + self._meter.pass_seconds, self._work[1] + self._meter.samples)
+        self._work_steps += 1
+
+    def has_business(self, group: Group, step: int) -> bool:
+        """Says, during `step`, whether this rank knows of anything for a vote at its end to decide."""
+        agent, state, settings = self.agent, self.state, self.agent.live_settings
+        if agent.roster.number > group.number or group.roster.paused or group.uncompiled:
+            return True
+        if agent.noticed_at is not None or state.save_request.pending or not state.aligned:
+            return True
+        if 0 < (settings.micro_batch_size or 0) < (state.micro_batch_size or math.inf):
+            return True
+        periods = [settings.checksum_every_steps, settings.audit_every_steps, settings.keep_every_steps or 0]
+        if self._compares_speeds and group.replicas > 1 and self._work[0] >= stragglers.WINDOW_SECONDS:
+            periods.append(stragglers.SAMPLE_EVERY_STEPS)
+        self.saver.fill(saves := SaveBallot(), group)
+        return any(_is_due(step, each) for each in periods) or not saves.to_plain().keys() <= _SAVES_SO_FAR
+
+    @property
+    def _compares_speeds(self) -> bool:
+        return self.batches is not None and self._replica.regroups
 
     def ballot(self, group: Group, *, checks_due: bool) -> BoundaryBallot:
         """`checks_due` says that a step has just ended which left the replicas equal."""
@@ -97,7 +121,8 @@ class StepBoundary:
             ballot.compare |= _is_due(step, settings.checksum_every_steps)
             ballot.audit = _is_due(step, settings.audit_every_steps)
             ballot.audits_saves = int(settings.audit_every_steps > 0)
-            if _is_due(step, stragglers.SAMPLE_EVERY_STEPS) and self.batches and self._replica.regroups:
+            if _is_due(step, stragglers.SAMPLE_EVERY_STEPS) and self._compares_speeds:
+                ballot.work_steps, self._work_steps = self._work_steps, 0
                 # A replica's ranks wait for each other in their passes, so the first speaks for them all.
                 ballot.work, self._work = {} if group.place.rank else {group.rank: self._work}, (0.0, 0.0)
         self.saver.fill(ballot, group)
@@ -111,7 +136,7 @@ class StepBoundary:
         if smallest := tally.micro_batch_size:
             self.state.micro_batch_size = min(smallest, self.state.micro_batch_size or smallest)
         if self.batches and len(tally.work) == group.replicas > 1 and tally.group == group.key:
-            for verdict in self.batches.balance(group).observe(list(tally.work.values())):
+            for verdict in self.batches.balance(group).observe(list(tally.work.values()), tally.work_steps):
                 # The coordinator follows a slow pod by repeated reports, and has no use for any others.
                 if group.rank == 0 and (group.pod_of(verdict.rank) or verdict.is_new):
                     self.agent.report(_straggler_report(verdict, group))

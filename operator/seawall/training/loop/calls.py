@@ -43,6 +43,7 @@ class GradientBallot(MeansBallot, ScreenBallot):
     empty_micro_batch: AnyRank = False  # One had no weight and a mean of 0/0, which spoiled the gradient.
     not_finite: AnyRank = False
     bad_losses: Gather[str] = field(default_factory=dict)  # the pods whose own loss is not finite
+    quiet: Sum[int] = 0  # how many ranks have no business for a vote at the end of this step
 
     def loss_and_weight(self) -> tuple[float, float]:
         """In a pipeline, they are those of the last stage that has any."""

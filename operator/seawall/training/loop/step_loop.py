@@ -8,6 +8,7 @@
     close()
 
 Every vote goes through `Membership.agree`, which regroups after a loss. So nothing here handles a failure.
+With `one_vote`, the gradient's tally also says whether the vote between steps can be left out.
 """
 
 import contextlib
@@ -26,7 +27,7 @@ from seawall.training.health.verifier import Verifier
 from seawall.training.logs import log
 from seawall.training.loop.backward import Backward
 from seawall.training.loop.boundary import BoundaryBallot, StepBoundary, decide
-from seawall.training.loop.calls import Request
+from seawall.training.loop.calls import Call, GradientBallot, Request
 from seawall.training.membership.group import Group
 from seawall.training.membership.membership import BETWEEN_STEPS, Membership, StateSource
 from seawall.training.output.leader import LeaderOutput
@@ -66,6 +67,10 @@ class StepLoop:
         self.active = False  # The loop has been entered, and not yet closed.
         self.stop_wanted = False  # A job that stops stays stopped when it is resumed.
         self.end_wanted = False  # A job that ends at a limit goes on if it is resumed with a higher one.
+        self.one_vote = False  # After `backward`, the script asks to stop or save on all ranks or on none.
+        self._save_wanted = False  # The script has asked for a save in this step.
+        self._quiet_at: int | None = None  # the position just after a tally in which no rank had business
+        self._at_rest_in: tuple[int, int] | None = None  # the group of the last vote, unless a save followed
 
     def enter(self, total_steps: int | None) -> None:
         self.membership.enter(self.source, self.sync, total_steps)
@@ -76,8 +81,11 @@ class StepLoop:
 
     def begin_step(self) -> bool:
         """Returns when the next step may start, or with False when the ranks are released from the loop."""
-        if (self._at_end or self.sync.votes_after(self.state.step)) and not self._vote_between_steps():
+        if self._may_skip_vote:
+            self.output.after_vote(changing=False, restarting=False, finished=False)
+        elif (self._at_end or self.sync.votes_after(self.state.step)) and not self._vote_between_steps():
             return False
+        self._quiet_at, self._save_wanted = None, False
         self._meter.begin_step(self.membership.current.number)
         self.state.save_request.begin_step()
         if self.gradients:
@@ -94,14 +102,39 @@ class StepLoop:
         self.sync.before_backward(call.parameters)
         what = gradients.describe(call)
         while True:
-            tally = membership.agree(what, functools.partial(gradients.attempt, call), in_sync_group=True)
+            tally = membership.agree(what, functools.partial(self._attempt, call), in_sync_group=True)
             if (reason := gradients.reason_to_retry(call, tally, membership.current)) is None:
                 break
             log.warning("Retrying step %d, since %s.", call.step, reason)
         self._meter.loss, grad_norm = gradients.commit(call, tally, membership.current)
         self._suspect |= tally.not_finite
+        self._quiet_at = membership.position.votes if tally.quiet == tally.voters else None
         reseed("body", gradients.batches.order.seed, call.step, call.index + 1, device=self._device)
         return self._meter.loss, grad_norm, tally.means()
+
+    def _attempt(self, call: Call, group: Group) -> GradientBallot:
+        assert self.gradients is not None
+        ballot = self.gradients.attempt(call, group)
+        if self.one_vote and self.sync.exact and not self.tables and self._at_rest_in == group.key:
+            ballot.quiet = int(not (self._script_asks or self.boundary.has_business(group, call.step)))
+        return ballot
+
+    @property
+    def _script_asks(self) -> bool:
+        return self.stop_wanted or self.end_wanted or self._save_wanted
+
+    @property
+    def _may_skip_vote(self) -> bool:
+        """All ranks answer alike, even one whose tally was relayed, so no news of the agent's counts here.
+
+        Any other vote since the gradient's, such as an evaluation's, has moved the position on.
+        """
+        quiet = self._quiet_at == self.membership.position.votes
+        return quiet and not (self._script_asks or self._suspect or self._at_end)
+
+    def ask_for_save(self, tags: tuple[str, ...]) -> None:
+        self._save_wanted = True
+        self.state.save_request.ask(tags)
 
     def note_loss(self, loss: float | None, samples: int) -> None:
         """Takes the place of `backward` for a script that has computed the gradient by itself."""
@@ -158,6 +191,7 @@ class StepLoop:
             elif save and save.awaited:
                 continue
             else:
+                self._at_rest_in = None if save else tally.group
                 return True
             if membership.group is None or membership.group.number == tally.roster:
                 membership.regroup(between_steps=True)
