@@ -48,9 +48,12 @@ def wait_for_quiet() -> None:
 class Crew:
     """The processes of one contender."""
 
+    size = WORKERS  # when none is lost
+
     def __init__(self, name: str, directory: Path) -> None:
         self.name, self.address = name, str(directory / f"{name}.sock")
         self.workers: list[Worker] = []
+        self.finishes: list[Finish] = []  # also those of workers that have gone
         self.spans: list[tuple[str, float, float]] = []
         self._fault: Fault | None = None
         self._for_newcomers: Order | None = None
@@ -71,8 +74,13 @@ class Crew:
     def parked(self) -> list[Worker]:
         return [worker for worker in self.workers if worker.parked]
 
+    @property
+    def members(self) -> list[Worker]:
+        """Those that have had an order, unlike a replacement that is held back."""
+        return [worker for worker in self.workers if worker.admitted]
+
     def with_rank(self, rank: int) -> Worker:
-        return next(worker for worker in self.workers if worker.history[-1].rank == rank)
+        return next(worker for worker in self.members if worker.history[-1].rank == rank)
 
     def histories(self, since_step: int = 0) -> list[list[Finish]]:
         return [[each for each in worker.history if each.step >= since_step] for worker in self.workers]
@@ -112,7 +120,8 @@ class Crew:
                 case "hello":
                     worker.pid, worker.pod, worker.node = report["pid"], report["pod"], report["node"]
                 case "step":
-                    worker.history.append(Finish(**report))
+                    worker.history.append(finish := Finish(**report))
+                    self.finishes.append(finish)
                 case "fault":
                     self._fault = Fault(**report)
                 case "span":
@@ -136,9 +145,17 @@ class Crew:
 
     def assemble(self) -> None:
         """Waits for a full set of processes, and trains until all of them take part."""
-        self.wait_until_parked(WORKERS)
-        self.send(Order(size=WORKERS, count=1))
-        self.wait_until_parked(WORKERS)
+        self.wait_until_parked(self.size)
+        self.send(Order(size=self.size, count=1))
+        self.wait_until_parked(self.size)
+
+    def export(self, directory: Path) -> list[Path]:
+        """Has each member write its weights, and returns the files of those that are at the latest step."""
+        files = {worker: directory / f"{self.name}-{worker.pid}.weights" for worker in self.members}
+        for worker, file in files.items():
+            self.send(Order(export=str(file)), [worker])
+        self.wait(lambda: all(worker.parked for worker in files), "write its weights")
+        return [file for worker, file in files.items() if worker.history[-1].step == self.step]
 
     def step_seconds(self, steps: int) -> float:
         wait_for_quiet()

@@ -74,17 +74,20 @@ class Job(Crew):
         super().__init__(name, directory)
         self._sandbox, self._api = sandbox, sandbox.api
 
-    def start_pods(self) -> None:
-        """Returns when a full set of scripts has loaded and waits for an order."""
+    def start_pods(self, count: int = WORKERS) -> None:
+        """Returns when `count` scripts in all have loaded and wait for an order."""
         deadline = time.monotonic() + PATIENCE_SECONDS
-        while len(self.parked) < WORKERS:
+        while len(self.parked) < count:
             if time.monotonic() > deadline:
                 status = self._api.get(f"{_JOBS}/{self.name}").get("status", {})
-                raise Stalled(f"{self.name} did not get {WORKERS} workers: {status.get('message')}")
+                raise Stalled(f"{self.name} did not get {count} workers: {status.get('message')}")
             for pod in self._api.get(f"{_PODS}?labelSelector=seawall.dev/job={self.name}")["items"]:
                 if pod["spec"].get("schedulingGates"):
                     self._lift_gate(pod["metadata"]["name"])
-            self.poll(lambda: len(self.parked) == WORKERS, 0.25)
+            self.poll(lambda: len(self.parked) == count, 0.25)
+
+    def add_spares(self, count: int) -> None:
+        self._api.request("PATCH", f"{_JOBS}/{self.name}", {"spec": {"workers": {"spares": count}}})
 
     def _lift_gate(self, pod: str) -> None:
         try:
@@ -122,13 +125,14 @@ class ElasticJob(Job):
     """Its pods share `fork_server`, which saves an import of torch for each. No pod's start is timed."""
 
     script = "elastic"
+    flags: tuple[str, ...] = ()
     survivors = WORKERS - 1
 
     def __init__(
         self, directory: Path, sandbox: Sandbox, fork_server: Path, width: int, name: str = "seawall"
     ) -> None:
         super().__init__(f"{name}-{width}", directory, sandbox)
-        words = [f"benchmarks.scripts.{self.script}", self.address, str(width)]
+        words = [f"benchmarks.scripts.{self.script}", self.address, str(width), *self.flags]
         sandbox.apply(manifest(self.name, words, {FORK_SERVER: str(fork_server)}, **self._spec()))
         self.refill()
 
@@ -146,19 +150,22 @@ class ElasticJob(Job):
 
     def lose(self, rank: int, number: signal.Signals, later_steps: int = 0) -> Recovery:
         """The whole machine goes, with its agent and its kubelet. The job is left one worker short."""
-        victim = self.with_rank(rank)
-        agent = processes.with_variable(POD_NAME, victim.pod)
-        if not agent:
-            raise Stalled(f"The agent of pod {victim.pod} is not running.")
-        # The kubelet falls silent first, and the pod runs on until its script stamps and strikes the blow.
-        self._sandbox.freeze(victim.node)
-        processes.send(agent, signal.SIGCONT)
+        agent = self._silence_kubelet(victim := self.with_rank(rank))
         recovery = self.strike(
             victim, number, survivors=self.survivors, companions=agent, later_steps=later_steps
         )
         self._sandbox.kill(victim.node)
         self._release(victim)
         return recovery
+
+    def _silence_kubelet(self, victim: Worker) -> list[int]:
+        """The pod runs on until the blow, of which its node then says nothing. Returns its agent's pids."""
+        agent = processes.with_variable(POD_NAME, victim.pod)
+        if not agent:
+            raise Stalled(f"The agent of pod {victim.pod} is not running.")
+        self._sandbox.freeze(victim.node)
+        processes.send(agent, signal.SIGCONT)
+        return agent
 
     def preempt(self, rank: int) -> tuple[float, float]:
         victim = self.with_rank(rank)

@@ -9,11 +9,12 @@ import socket
 import subprocess
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
-from benchmarks.crew import PATIENCE_SECONDS, Crew, Stalled, wait_for_quiet
+from benchmarks.crew import PATIENCE_SECONDS, Crew, Stalled, Worker, wait_for_quiet
 from benchmarks.environment import ROOT, VARIABLES
 from benchmarks.measures import Recovery
 from benchmarks.scripts import terms
@@ -40,12 +41,12 @@ def free_port() -> int:
 class Zygote:
     """Forks the peers' processes. They all end with it."""
 
-    def __init__(self, python: str | Path, log: Path, *modules: str) -> None:
+    def __init__(self, python: str | Path, log: Path, *modules: str, **variables: str) -> None:
         with log.open("ab") as errors:
             self._process = subprocess.Popen(
                 [python, "-P", ROOT / "benchmarks/scripts/zygote.py", "torch", "torch._dynamo", *modules],
                 cwd=ROOT,
-                env=os.environ | VARIABLES | {"PYTHONPATH": str(ROOT)},
+                env=os.environ | VARIABLES | variables | {"PYTHONPATH": str(ROOT)},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
@@ -67,16 +68,19 @@ class Zygote:
             raise Stalled(f"The process that starts {script} has ended.")
         return int(pid)
 
-    def fork_group(self, script: str, *arguments: object) -> None:
-        group = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": free_port(), "WORLD_SIZE": WORKERS}
-        for rank in range(WORKERS):
+    def fork_group(self, script: str, *arguments: object, size: int = WORKERS) -> None:
+        group = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": free_port(), "WORLD_SIZE": size}
+        for rank in range(size):
             self.fork(script, *arguments, RANK=rank, **group)
 
 
 class Ddp(Crew):
-    def __init__(self, directory: Path, zygote: Zygote, width: int) -> None:
-        super().__init__(f"ddp-{width}", directory)
-        zygote.fork_group("ddp", self.address, width)
+    script = "ddp"
+
+    def __init__(self, directory: Path, zygote: Zygote, width: int, size: int = WORKERS) -> None:
+        super().__init__(f"{self.script}-{width}-{size}", directory)
+        self.size = size
+        zygote.fork_group(self.script, self.address, width, size=size)
         self.assemble()
 
 
@@ -103,6 +107,8 @@ class Floor(Crew):
 class Torchrun(Crew):
     """An agent for each worker, as on separate machines."""
 
+    interval_steps = 0  # between its saves. 0 leaves that to the script.
+
     def __init__(self, directory: Path, zygote: Zygote, *, fork: bool) -> None:
         super().__init__("torchrun" if fork else "torchrun-cold", directory)
         self._zygote, port = zygote, free_port()
@@ -119,6 +125,9 @@ class Torchrun(Crew):
 
     def _command(self, directory: Path) -> tuple[object, ...]:
         return ROOT / "benchmarks/scripts/ddp.py", self.address, WIDTH, directory / f"{self.name}.pt"
+
+    def send(self, order: Order, workers: list[Worker] | None = None) -> None:
+        super().send(replace(order, save_every=self.interval_steps), workers)
 
     def _add_agents(self, count: int) -> None:
         for _ in range(count):
@@ -150,11 +159,13 @@ class Torchrun(Crew):
 
 
 class Torchft(Crew):
+    replica_ranks = 1
     min_replicas = terms.TORCHFT_LIGHTHOUSE["min_replicas"]
 
     def __init__(self, directory: Path, zygote: Zygote, width: int) -> None:
         super().__init__(f"torchft-{width}", directory)
         self._zygote, self._width, self._port, self._numbers = zygote, width, free_port(), itertools.count()
+        self._replica_of: dict[int, int] = {}  # by pid
         self._lighthouse = psutil.Process(zygote.fork("lighthouse", self._port, self.min_replicas))
         with self._awake():
             self._refill()
@@ -171,10 +182,16 @@ class Torchft(Crew):
         return [self._lighthouse.pid, *(worker.pid for worker in self.workers)]
 
     def _refill(self) -> None:
-        for _ in range(WORKERS - len(self.workers)):
-            lighthouse = f"http://{LOOPBACK}:{self._port}"
-            self._zygote.fork("replica", self.address, self._width, lighthouse, next(self._numbers))
+        for _ in range((WORKERS - len(self.workers)) // self.replica_ranks):
+            self._add_replica(next(self._numbers))
         self.assemble()
+
+    def _add_replica(self, number: int) -> None:
+        arguments = self.address, self._width, f"http://{LOOPBACK}:{self._port}", number
+        self._replica_of |= dict.fromkeys(self._fork_replica(*arguments), number)
+
+    def _fork_replica(self, *arguments: object) -> list[int]:
+        return [self._zygote.fork("replica", *arguments)]
 
     def wait_until_parked(self, size: int) -> None:
         """A replica can fail a commit that the others make. It then needs them for one more step."""

@@ -1,28 +1,20 @@
 """What faults and healthy steps cost, for Seawall and its peers: `python -m benchmarks.recovery`."""
 
-import argparse
 import contextlib
 import datetime
 import importlib.metadata
-import json
 import platform
-import shutil
-import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from benchmarks import jobs, peers, report
-from benchmarks.crew import Stalled
+from benchmarks import command, jobs, peers, report
 from benchmarks.environment import PINS, peers_python
 from benchmarks.scripts import terms
 from benchmarks.trials import Trials, needs_torchft
-from seawall.kube.rest import RequestError
 from seawall.sandbox.cluster import Sandbox
-from seawall.sandbox.errors import SandboxError
 
 SECTIONS = ("kill", "frozen", "step", "short", "notice", "join", "plain")
 EXTRA_SECTIONS = ("cold",)
@@ -92,42 +84,22 @@ def measure(sections: list[str], count: int, directory: Path, output: Path) -> N
             for name, samples in trials.samples.items():
                 rounded = {series: [round(each, 6) for each in values] for series, values in samples.items()}
                 results["sections"][name] = taken | {"samples": rounded}
-            output.parent.mkdir(parents=True, exist_ok=True)
-            output.write_text(json.dumps(results, indent=2) + "\n")
+            report.write(results, output)
             print(f"{time.monotonic() - started:5.0f} s  {phase}: trial {trial + 1} of {count}", flush=True)
 
         trials.run(count, save)
 
 
 def main() -> None:
-    known = ", ".join(SECTIONS + EXTRA_SECTIONS)
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.recovery", description=__doc__)
-    parser.add_argument("--only", default=",".join(SECTIONS), help=f"sections, with commas between: {known}")
+    parser = command.parser("benchmarks.recovery", __doc__, report.RECOVERY, SECTIONS, EXTRA_SECTIONS)
     parser.add_argument("--trials", type=int, default=10)
-    parser.add_argument(
-        "--output",
-        type=Path,
-        default=report.RECOVERY,
-        help="another file leaves the docs and the chart alone",
-    )
-    parser.add_argument("--keep-logs", action="store_true")
     options = parser.parse_args()
-    sections = options.only.split(",")
-    if unknown := set(sections) - {*SECTIONS, *EXTRA_SECTIONS}:
-        parser.error(f"--only has no section {min(unknown)!r}. Choose from: {known}.")
     if options.trials < 1:
         parser.error("--trials must be at least 1.")
-    if needs_torchft(sections):
+    if needs_torchft(options.only):
         peers_python()
-    directory = Path(tempfile.mkdtemp(prefix="seawall-bench-"))
-    try:
-        measure(sections, options.trials, directory, options.output)
-    except (Stalled, RequestError, SandboxError) as error:
-        sys.exit(f"{error} The logs are in {directory}, and finished trials in {options.output}.")
-    if options.keep_logs:
-        print(f"The logs are in {directory}.")
-    else:
-        shutil.rmtree(directory)
+    with command.workspace(options) as directory:
+        measure(options.only, options.trials, directory, options.output)
     report.show(report.read(options.output))
     if options.output == report.RECOVERY:
         report.main()

@@ -24,6 +24,11 @@ def read(file: Path) -> Results:
     return json.loads(file.read_text()) if file.exists() else {}
 
 
+def write(results: Results, file: Path) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(json.dumps(results, indent=2) + "\n")
+
+
 def samples_of(results: Results) -> Samples:
     return {name: section["samples"] for name, section in results["sections"].items()}
 

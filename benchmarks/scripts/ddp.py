@@ -30,15 +30,16 @@ def main(address: str, width: str, checkpoint: str | None = None) -> None:
     rank, size = dist.get_rank(), dist.get_world_size()
     # All ranks have the same seed or checkpoint, so they need no first broadcast.
     model = DistributedDataParallel(work.model, gradient_as_bucket_view=True, init_sync=False)
-    pacer = Pacer(address)
+    pacer = Pacer(address, export=work.export)
     for step in itertools.count(done + 1):
         work.optimizer.zero_grad()
         loss = work.loss(work.share(step, rank, size), model)
         pacer.fault_point(step)
         loss.backward()
         work.optimizer.step()
+        every = pacer.order.save_every or CHECKPOINT_EVERY_STEPS
         pacer.finished(step, rank=rank, size=size)
-        if checkpoint and step % CHECKPOINT_EVERY_STEPS == 0:
+        if checkpoint and step % every == 0:
             save(work, step, Path(checkpoint))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import socket
 import time
 from collections.abc import Callable
@@ -17,12 +18,14 @@ class Pacer:
         *,
         idle: Callable[[], AbstractContextManager[None]] = nullcontext,
         figures: Callable[[], dict[str, object]] = dict,
+        export: Callable[[str], None] | None = None,
     ) -> None:
         """Returns with the first order. Every wait for one is inside `idle()`, and reports `figures()`."""
         connection = socket.socket(socket.AF_UNIX)
         connection.connect(address)
         self._orders, self._reports = connection.makefile("rb"), connection.makefile("wb", 1 << 16)
         self._idle, self._figures, self._order, self._counted = idle, figures, Order(), 0
+        self._export = export
         pod, node = os.environ.get("BENCH_POD"), os.environ.get("BENCH_NODE")
         self.report("hello", pid=os.getpid(), pod=pod, node=node)
         self.park()
@@ -38,8 +41,13 @@ class Pacer:
         self.report("parked", figures=self._figures())
         self._reports.flush()
         with self._idle():
-            line = self._orders.readline()
-        if not line:
+            self._take_order()
+        if self._export and self._order.export:
+            self._export(self._order.export)
+            self.park()
+
+    def _take_order(self) -> None:
+        if not (line := self._orders.readline()):
             os._exit(0)
         self._order, self._counted = Order(**json.loads(line)), 0
 
@@ -54,9 +62,12 @@ class Pacer:
     def finished(self, step: int, *, rank: int | None, size: int) -> None:
         """Every script calls this after its optimizer's step."""
         self.report("step", step=step, at=time.monotonic(), rank=rank, size=size)
+        if self._order.open_ended and select.select([self._orders], [], [], 0)[0]:
+            self._take_order()
         order = self._order
         self._counted += size == order.size
-        if self._counted >= order.count if order.until is None else step >= order.until:
+        done = self._counted >= order.count if order.until is None else step >= order.until
+        if done and not order.open_ended:
             self.park()
         elif not order.batched:
             self._reports.flush()

@@ -53,7 +53,7 @@ def start_manager(
 def main(address: str, width: str, lighthouse: str, number: str) -> None:
     work, store = Workload(int(width)), loopback_store()
     gradient = FlatGradient(work.model)
-    pacer = Pacer(address)
+    pacer = Pacer(address, export=work.export)
     manager = start_manager((work.state_dict, work.load_state_dict), store.port, lighthouse, int(number))
     while True:
         step = manager.current_step() + 1

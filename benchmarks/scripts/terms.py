@@ -13,6 +13,7 @@ BATCH_SIZE = 96
 WIDTH = 1000
 SHORT_WIDTH = 128
 CHECKPOINT_EVERY_STEPS = 5
+IN_ORDER = "in-order"  # the argument that has Seawall's scripts take the same batches as the peers'
 
 TORCHFT_LIGHTHOUSE = {
     "min_replicas": WORKERS - 1,
@@ -32,6 +33,8 @@ class Order:
     size: int | None = None
     count: int = 0
     batched: bool = False  # report only at the end, so that the harness sleeps meanwhile
+    open_ended: bool = False  # instead, train until the next order comes
+    export: str | None = None  # instead, write the weights to this file
     fault_step: int | None = None  # in this step, send `signal` to `companions` and then to oneself
     signal: int = 0
     save_every: int = 0  # steps, for a script whose interval the harness chooses

@@ -19,21 +19,39 @@ class Workload:
         torch.manual_seed(0)
         # Adam's moments decay into denormals, which would slow whichever contender has run longest.
         torch.set_flush_denormal(True)
-        layers = (layer for _ in range(LAYERS) for layer in (nn.ReLU(), nn.Linear(width, width)))
+        # With ReLU or a higher rate, rounding errors grow until they hide whether two runs trained alike.
+        layers = (layer for _ in range(LAYERS) for layer in (nn.Tanh(), nn.Linear(width, width)))
         self.model = nn.Sequential(*list(layers)[1:])
         shard(self.model)
-        self.optimizer = torch.optim.Adam(self.model.parameters(), lr=1e-4)
+        self.optimizer = torch.optim.Adam(self.model.parameters(), lr=1e-5)
         self.dataset = TensorDataset(torch.randn(SAMPLES, width), torch.randn(SAMPLES, width))
-        self._order = torch.randperm(SAMPLES)
 
     def share(self, step: int, rank: int, size: int) -> list[Tensor]:
-        start = step * BATCH_SIZE % SAMPLES
-        rows = self._order[start : start + BATCH_SIZE].tensor_split(size)[rank]
+        """Steps count from 1, and go through the dataset in order."""
+        start = (step - 1) * BATCH_SIZE % SAMPLES
+        rows = torch.arange(start, start + BATCH_SIZE).tensor_split(size)[rank]
         return [tensor.index_select(0, rows) for tensor in self.dataset.tensors]
 
     def loss(self, batch: Sequence[Tensor], wrapper: nn.Module | None = None) -> Tensor:
         inputs, targets = batch
         return nn.functional.mse_loss((wrapper or self.model)(inputs), targets)
+
+    def weights(self) -> Tensor:
+        """Under FSDP2 this is a collective."""
+        parameters = (each.detach() for each in self.model.parameters())
+        return torch.cat([(p if type(p) is Tensor else p.full_tensor()).flatten() for p in parameters])
+
+    def export(self, file: str) -> None:
+        torch.save(self.weights(), file)
+
+    def allocate_moments(self) -> None:
+        """Gives Adam its state before the first step, so that a copy can be loaded into it in place."""
+        for parameter in self.model.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        for state in self.optimizer.state.values():
+            state["step"].zero_()
 
     def state_dict(self) -> dict[str, Any]:
         return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}

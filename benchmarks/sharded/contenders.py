@@ -3,17 +3,17 @@
 import math
 import signal
 import statistics
-from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import jobs, peers
-from benchmarks.crew import WARM_STEPS, Crew, Stalled, Worker
+from benchmarks.crew import WARM_STEPS, Stalled
 from benchmarks.environment import ROOT
 from benchmarks.measures import Recovery
-from benchmarks.scripts.terms import LOOPBACK, REPLICA_RANKS, WORKERS, Order
+from benchmarks.scripts.terms import REPLICA_RANKS, WORKERS, Order
 from seawall.kube.rest import Object
 from seawall.reliability import intervals
 
+SAVING_SCRIPT = ROOT / "benchmarks/scripts/sharded/saving.py"
 TORCHRUN_MTBF_SECONDS = 60
 TUNING_SNAPSHOTS = 3  # Until a process has taken as many, its interval is the shortest.
 MOST_STEPS_BETWEEN_SNAPSHOTS = 512
@@ -94,22 +94,17 @@ class ScreenedJob(jobs.ElasticJob):
         return screen, whole
 
 
-class Hsdp(Crew):
-    def __init__(self, directory: Path, zygote: peers.Zygote, width: int) -> None:
-        super().__init__("hsdp", directory)
-        zygote.fork_group("sharded.hsdp", self.address, width)
-        self.assemble()
+class Hsdp(peers.Ddp):
+    script = "sharded.hsdp"
 
 
 class ShardedTorchft(peers.Torchft):
+    replica_ranks = REPLICA_RANKS
     min_replicas = WORKERS // REPLICA_RANKS - 1
 
-    def _refill(self) -> None:
-        for _ in range((WORKERS - len(self.workers)) // REPLICA_RANKS):
-            replica, port = (f"http://{LOOPBACK}:{self._port}", next(self._numbers)), peers.free_port()
-            for rank in range(REPLICA_RANKS):
-                self._zygote.fork("sharded.replica", self.address, self._width, *replica, rank, port)
-        self.assemble()
+    def _fork_replica(self, *arguments: object) -> list[int]:
+        port = peers.free_port()
+        return [self._zygote.fork("sharded.replica", *arguments, rank, port) for rank in range(REPLICA_RANKS)]
 
     def kill(self, rank: int) -> Recovery:
         """The victim's mates die with it, which spares torchft the wait for a launcher to end them."""
@@ -128,14 +123,11 @@ class SavingTorchrun(peers.Torchrun):
     """FSDP2 over all workers, with `dcp.async_save`."""
 
     def __init__(self, directory: Path, zygote: peers.Zygote, width: int) -> None:
-        self._width, self.interval_steps = width, 0
+        self._width = width
         super().__init__(directory, zygote, fork=True)
 
     def _command(self, directory: Path) -> tuple[object, ...]:
-        return ROOT / "benchmarks/scripts/sharded/saving.py", self.address, self._width, directory / "dcp"
-
-    def send(self, order: Order, workers: list[Worker] | None = None) -> None:
-        super().send(replace(order, save_every=self.interval_steps), workers)
+        return SAVING_SCRIPT, self.address, self._width, directory / "dcp"
 
     def tune(self) -> None:
         """Takes the interval that wastes least by Daly's formula, given the measured stall of a save."""

@@ -1,4 +1,4 @@
-"""Seawall's library under FSDP2, which also notes its memory and its snapshots: `elastic ADDRESS WIDTH`."""
+"""Seawall's library under FSDP2, noting its memory and its snapshots: `elastic ADDRESS WIDTH [in-order]`."""
 
 import sys
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 import seawall
 from benchmarks.scripts.pacer import Pacer
 from benchmarks.scripts.sharded.workload import sharded_workload
-from benchmarks.scripts.terms import BATCH_SIZE
+from benchmarks.scripts.terms import BATCH_SIZE, IN_ORDER
 from seawall.training.saving.pace import SnapshotPace
 
 
@@ -23,7 +23,7 @@ def peak_bytes() -> int:
     return (int(lines["VmHWM"].split()[0]) - int(lines["RssFile"].split()[0])) << 10
 
 
-def main(address: str, width: str) -> None:
+def main(address: str, width: str, *flags: str) -> None:
     job = seawall.join(mesh={"dp": -1})
     reset_peak()
     before_model, healing, snapshots = peak_bytes(), None, []
@@ -44,9 +44,11 @@ def main(address: str, width: str) -> None:
         return loss
 
     SnapshotPace.note_stall = note_snapshot
-    pacer = Pacer(address, idle=lambda: job.busy(3600), figures=figures)
+    pacer = Pacer(address, idle=lambda: job.busy(3600), figures=figures, export=work.export)
     reset_peak()
-    for step in job.steps(work.dataset, batch_size=BATCH_SIZE, max_steps=10**9):
+    for step in job.steps(
+        work.dataset, batch_size=BATCH_SIZE, max_steps=10**9, shuffle=IN_ORDER not in flags
+    ):
         if healing is None:
             healing = peak_bytes() - before_model
             reset_peak()

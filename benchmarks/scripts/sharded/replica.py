@@ -1,6 +1,5 @@
 """One rank of a torchft replica under FSDP2: `replica ADDRESS WIDTH LIGHTHOUSE NUMBER RANK STORE_PORT`."""
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
@@ -15,11 +14,9 @@ from benchmarks.scripts.workload import Workload, loopback_store
 
 
 def local_state(work: Workload) -> list[Tensor]:
-    """Returns this rank's shards of the weights and of Adam's state, which a step without gradient makes."""
+    """Returns this rank's shards of the weights and of Adam's state."""
+    work.allocate_moments()
     parameters = list(work.model.parameters())
-    for parameter in parameters:
-        parameter.grad = torch.zeros_like(parameter)
-    work.optimizer.step()
     tensors = [*parameters, *(each for state in work.optimizer.state.values() for each in state.values())]
     return [each.detach().to_local() if isinstance(each, DTensor) else each for each in tensors]
 
@@ -29,7 +26,7 @@ def main(address: str, width: str, *words: str) -> None:
     store = dist.TCPStore(LOOPBACK, port) if rank else loopback_store(port)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=REPLICA_RANKS)
     work = sharded_workload(int(width), init_device_mesh("cpu", (REPLICA_RANKS,)))
-    shards, pacer = local_state(work), Pacer(address)
+    shards, pacer = local_state(work), Pacer(address, export=work.export)
 
     def load(copies: list[Tensor]) -> None:
         for shard, copy in zip(shards, copies, strict=True):

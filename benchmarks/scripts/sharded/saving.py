@@ -1,4 +1,4 @@
-"""A plain FSDP2 script that saves with `dcp.async_save`: `saving ADDRESS WIDTH DIRECTORY`."""
+"""A plain FSDP2 script that saves with `dcp.async_save`: `saving ADDRESS WIDTH DIRECTORY [hsdp]`."""
 
 import itertools
 import shutil
@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 
 from benchmarks.scripts.pacer import Pacer
-from benchmarks.scripts.sharded.workload import sharded_workload
+from benchmarks.scripts.sharded.workload import replicas_mesh, sharded_workload
 
 
 def saved_steps(directory: Path) -> list[int]:
@@ -44,15 +44,17 @@ class Saver:
         )
 
 
-def main(address: str, width: str, directory: str) -> None:
+def main(address: str, width: str, directory: str, *flags: str) -> None:
     dist.init_process_group("gloo")
     rank, size = dist.get_rank(), dist.get_world_size()
-    work = sharded_workload(int(width), init_device_mesh("cpu", (size,)))
+    mesh = replicas_mesh(size) if "hsdp" in flags else init_device_mesh("cpu", (size,))
+    work = sharded_workload(int(width), mesh)
+    work.allocate_moments()
     # These are the live tensors, so a load fills them in place and one dictionary serves every save.
     state = dict(zip(("model", "optimizer"), get_state_dict(work.model, work.optimizer), strict=True))
     if done := max(saved_steps(Path(directory)), default=0):
         dcp.load(state, checkpoint_id=Path(directory, str(done)))
-    saver, pacer = Saver(Path(directory), state), Pacer(address)
+    saver, pacer = Saver(Path(directory), state), Pacer(address, export=work.export)
     for step in itertools.count(done + 1):
         work.optimizer.zero_grad()
         loss = work.loss(work.share(step, rank, size))

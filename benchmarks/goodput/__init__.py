@@ -1,0 +1,1 @@
+"""Goodput under constant failure, beside torchft's and torchrun's: `python -m benchmarks.goodput`."""
