@@ -23,6 +23,7 @@ def draw(groups: Mapping[str, Sequence[Bar]], caption: str, file: Path) -> None:
     """The background is opaque, so that the chart reads on a dark page too."""
     rows = sum(len(bars) + 1.3 for bars in groups.values())
     figure = Figure(figsize=(8, 1.4 + 0.3 * rows), layout="constrained", facecolor="white")
+    figure.get_layout_engine().set(w_pad=0.2, h_pad=0.1)
     axes, row = figure.subplots(), 0.0
     beside = {"xycoords": ("axes fraction", "data"), "va": "center", "color": INK}
     axes.annotate("Distance from the\nundisturbed model", (1.16, -0.1), ha="center", size=9, **beside)
