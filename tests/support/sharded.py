@@ -22,7 +22,7 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-import seawall.training.comm.reducer
+import seawall.training.comm.buckets
 import seawall.training.sync.approximate
 from tests.support import model as problem
 from tests.support.traps import Traps
@@ -31,7 +31,7 @@ PIPED_SAMPLES = 8  # A pipeline's stages need one shape, so each batch is padded
 
 options = json.loads(sys.argv[1])
 shape = options.get("mesh", {})
-seawall.training.comm.reducer.FIRST_BUCKET_BYTES = seawall.training.comm.reducer.BUCKET_BYTES = 500
+seawall.training.comm.buckets.FIRST_BUCKET_BYTES = seawall.training.comm.buckets.BUCKET_BYTES = 500
 traps = Traps(types.SimpleNamespace(rank=None), None)  # A replica forms inside join().
 journal = traps.journal
 journal.write("start")

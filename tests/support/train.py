@@ -10,8 +10,8 @@ import time
 import torch
 from torch import nn
 
+import seawall.training.comm.buckets
 import seawall.training.comm.gloo
-import seawall.training.comm.reducer
 import seawall.training.sync.approximate
 from tests.support import model as problem
 from tests.support.traps import Traps
@@ -22,7 +22,7 @@ job = seawall.join(in_place=options.get("in_place", wrapper is None))
 noisy = [nn.BatchNorm1d(24), nn.Dropout(0.3)] if options.get("noisy") else []
 model = plain = problem.network(*noisy).to(job.device)
 if options.get("alone_bytes"):
-    seawall.training.comm.reducer.CPU_ALONE_BYTES = options["alone_bytes"]
+    seawall.training.comm.buckets.CPU_ALONE_BYTES = options["alone_bytes"]
 seawall.training.comm.gloo.DIRECT_BYTES = options.get(
     "direct_bytes", 0
 )  # a model of real size takes the ring

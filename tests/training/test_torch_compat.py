@@ -96,7 +96,7 @@ def test_process_groups(monkeypatch):
     dist.init_process_group("gloo", "tcp://127.0.0.1:0", rank=0, world_size=1)
     try:
         whole = distribute_tensor(torch.ones(2), dist.init_device_mesh("cpu", (1,)))
-        assert (compat.local_shard(whole).tolist(), calls) == ([1, 1], [("127.0.0.1", 0, 0)])
+        assert (compat.local_part(whole).tolist(), calls) == ([1, 1], [("127.0.0.1", 0, 0)])
     finally:
         dist.destroy_process_group()
     options = compat.gloo_options(dist.ProcessGroupGloo.create_device(interface="lo"), timedelta(seconds=7))

@@ -24,6 +24,7 @@ from torch.utils.data._utils import pin_memory
 
 BatchNorm = _BatchNorm
 multiply_all, copy_all = torch._foreach_mul_, torch._foreach_copy_
+add_all, zero_all = torch._foreach_add_, torch._foreach_zero_
 pin_batch: Callable[[Any], Any] = pin_memory.pin_memory
 is_in_bad_fork = torch.cuda._is_in_bad_fork
 
@@ -164,9 +165,8 @@ def write_count(tensor: Tensor) -> int:
     return tensor._version
 
 
-def local_shard(dtensor: Any) -> Any:
-    """Unlike `to_local()`, this goes through no autograd function, which a save would wait for."""
-    return dtensor._local_tensor
+def set_local_part(dtensor: Any, shard: Tensor) -> None:
+    dtensor._local_tensor = shard
 
 
 def local_part(tensor: Tensor) -> Tensor:

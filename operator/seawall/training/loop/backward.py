@@ -21,6 +21,7 @@ from torch.nn import Parameter
 from seawall.protocol.control import EventReport, IncidentReport
 from seawall.protocol.terms import Action, Cause
 from seawall.training import failpoints, torch_compat
+from seawall.training.comm import buckets
 from seawall.training.comm.process_group import Communicator
 from seawall.training.comm.reducer import norm
 from seawall.training.data.seeds import reseed
@@ -30,6 +31,7 @@ from seawall.training.logs import log
 from seawall.training.loop import misuse
 from seawall.training.loop.batches import StepBatches
 from seawall.training.loop.calls import Call, GradientBallot, Request
+from seawall.training.loop.idle import IdleParameters
 from seawall.training.loop.screening import Screening
 from seawall.training.membership.group import Group
 from seawall.training.progress import ProgressMeter
@@ -43,6 +45,8 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory",
 
 
 class Reducer(Protocol):
+    parameters: list[Parameter]  # in the order of the bits that say which are used
+
     def publish(self, used: int, scale: float) -> None: ...
 
     def release(self) -> None: ...
@@ -64,6 +68,10 @@ class Backward(abc.ABC, Generic[R]):
         tracked = self.state.tracked
         self._parameters, self._buffers = tracked.parameters(), Buffers(tracked.submodules())
         self._reducers: dict[tuple[int, ...], R] = {}
+        self.idle = IdleParameters(tracked)
+        self._laid_out_for = self.idle.ids
+        self.stage = 0  # of a pipeline
+        self._first_bit = 0  # that of this stage's first parameter, in a ballot
         self._checks_weights = self._diverged = False
         self._seed_name = "loss"
         self.calls: list[Call] = []  # those of the present step
@@ -94,8 +102,7 @@ class Backward(abc.ABC, Generic[R]):
     def begin_step(self) -> None:
         """A gradient left from the last step would be applied here, and not in a joiner."""
         for call in self.calls:
-            for parameter in call.parameters:
-                parameter.grad = None
+            buckets.clear_gradients(call.parameters)
         self.calls.clear()
         self.batches.forget()
 
@@ -116,15 +123,20 @@ class Backward(abc.ABC, Generic[R]):
         misuse.check_clip(request.clip)
         self.unfinished = True
         self.calls.append(Call(self.state.step + 1, len(self.calls), request, parameters, scaler))
-        key = tuple(map(id, parameters))
-        if key not in self._reducers:
-            if len(self._reducers) == KEPT_REDUCERS:
-                self._reducers.pop(next(iter(self._reducers))).release()
-            self._reducers[key] = self._new_reducer(parameters)
-        self._reducer = self._reducers[key]
+        self._choose_reducer(parameters)
         self._buffers.remember()
         self.screening.screen.begin_call(self.calls[-1].index)
         return self.calls[-1]
+
+    def _choose_reducer(self, parameters: list[Parameter]) -> None:
+        if self._laid_out_for is not self.idle.ids and self._laid_out_for != self.idle.ids:
+            self.close()
+        self._laid_out_for, key = self.idle.ids, tuple(map(id, parameters))
+        if (reducer := self._reducers.get(key)) is None:
+            if len(self._reducers) == KEPT_REDUCERS:
+                self._reducers.pop(next(iter(self._reducers))).release()
+            reducer = self._reducers[key] = self._new_reducer(parameters)
+        self._reducer = reducer
 
     def _begin_attempt(self, call: Call, group: Group) -> None:
         call.attempts, call.own_norms = call.attempts + 1, []
@@ -174,15 +186,16 @@ class Backward(abc.ABC, Generic[R]):
     @contextlib.contextmanager
     def _sparing_others(self, call: Call) -> Iterator[None]:
         """Keeps the gradients outside `params` as they are, through a backward pass that fills them all."""
-        chosen = set(map(id, call.parameters)) if call.chosen else None
-        held = [(each, each.grad) for each in self._parameters if id(each) not in chosen] if chosen else []
-        for parameter, _ in held:
-            parameter.grad = None
+        others: list[Parameter] = []
+        if call.chosen:
+            chosen = bytes(map(set(map(id, call.parameters)).__contains__, map(id, self._parameters)))
+            others = list(itertools.compress(self._parameters, buckets.negated(chosen)))
+        held = buckets.gradients_of(others)
+        buckets.clear_gradients(others)
         try:
             yield
         finally:
-            for parameter, gradient in held:
-                parameter.grad = gradient
+            buckets.set_gradients(others, held)
 
     def _check_splittable(self, error: BaseException, size: int) -> None:
         """Returns if the device is out of memory, and a smaller micro-batch may fit."""
@@ -260,6 +273,10 @@ class Backward(abc.ABC, Generic[R]):
             text = f"{samples} samples did not fit at step {call.step}. The micro-batch is now {size}."
             self._tell(group, IncidentReport(Cause.DEVICE_OOM, Action.SHRINK_MICRO_BATCH, text, pod, size))
             return f"a micro-batch did not fit on the device of {pod}"
+        if tally.woken:
+            self.idle.wake(self._reducer.parameters, tally.used >> self._first_bit)
+            self._choose_reducer(call.parameters)
+            return "a parameter that had been unused has a gradient. From now on it is summed too"
         if tally.late:
             return "a gradient came after its bucket had left. From now on buckets wait for it"
         if tally.empty_micro_batch:
@@ -283,7 +300,8 @@ class Backward(abc.ABC, Generic[R]):
         grad_norm = math.sqrt(tally.squares) * correction / (call.scaler.get_scale() if call.scaler else 1)
         if clip is not None and math.isfinite(grad_norm):
             correction *= min(1.0, clip / (grad_norm + 1e-6))  # This is what clip_grad_norm_ does.
-        self._publish(tally.used, correction)
+        self.idle.note(self._reducer.parameters, tally.used >> self._first_bit)
+        self._publish(tally.used >> self._first_bit, correction)
         self._buffers.commit(loss_is_finite=math.isfinite(loss))
         call.losses, call.records = [], []
         return loss / weight if weight else 0.0, grad_norm
@@ -314,11 +332,10 @@ class Backward(abc.ABC, Generic[R]):
         """Runs a finished call on its first micro-batch, to no effect. Returns the loss and gradient norm."""
         partition = self.batches.partition_by((1,) * slots)
         part = partition.micro_batches(self.batches.order.size(call.step), 0)[0]
-        held = [parameter.grad for parameter in call.parameters]
+        held = buckets.gradients_of(call.parameters)
         self._buffers.remember()
         try:
-            for parameter in call.parameters:
-                parameter.grad = None
+            buckets.clear_gradients(call.parameters)
             self.batches.forget()
             self._pass(call, self.batches.load(call.step, part, partition, 0), part)
             gradients = (local_part(each.grad) for each in call.parameters if each.grad is not None)
@@ -328,8 +345,7 @@ class Backward(abc.ABC, Generic[R]):
         finally:
             call.losses, call.records, self.calls[-1].records = [], [], []
             self._buffers.roll_back()
-            for parameter, gradient in zip(call.parameters, held, strict=True):
-                parameter.grad = gradient
+            buckets.set_gradients(call.parameters, held)
 
     def close(self) -> None:
         for reducer in self._reducers.values():

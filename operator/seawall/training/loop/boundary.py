@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from seawall.protocol.control import IncidentReport, LoopExit, Stage
 from seawall.protocol.terms import Action, Cause
-from seawall.training.comm.ballots import AnyRank, Gather, Max, Min, Sum
+from seawall.training.comm.ballots import AnyRank, Gather, Max, MaxByKey, Min, Sum
 from seawall.training.errors import Interrupted
 from seawall.training.health import integrity, stragglers
 from seawall.training.health.verifier import Verifier
@@ -47,6 +47,7 @@ class BoundaryBallot(SaveBallot, SyncBallot):
     data: Max[str] = ""  # describes the dataset, in a process's first votes
     work: Gather[tuple[float, float]] = field(default_factory=dict)  # seconds and samples, for the balance
     work_steps: Max[int] = 0  # that `work` covers
+    idle: MaxByKey[str] = field(default_factory=dict)  # each pipeline stage's idle parameters, for joiners
 
 
 @dataclass(frozen=True)

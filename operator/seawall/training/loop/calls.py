@@ -40,6 +40,7 @@ class GradientBallot(MeansBallot, ScreenBallot):
     used: BitOr = 0  # a bit for each parameter that has a gradient
     out_of_memory: Min[Overflow | None] = None
     late: AnyRank = False  # A gradient came after its bucket had left (rule 9).
+    woken: AnyRank = False  # A parameter that was taken to be idle has a gradient, which was not summed.
     empty_micro_batch: AnyRank = False  # One had no weight and a mean of 0/0, which spoiled the gradient.
     not_finite: AnyRank = False
     bad_losses: Gather[str] = field(default_factory=dict)  # the pods whose own loss is not finite

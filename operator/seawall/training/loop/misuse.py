@@ -1,6 +1,8 @@
 """Catches uses of the library that would otherwise train the wrong model without a sign."""
 
+import itertools
 import numbers
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -94,11 +96,11 @@ def _is_tracked(obj: object, tracked: Tracked) -> bool:
 def trainable(params: Iterable[Parameter] | None, tracked: list[Parameter]) -> list[Parameter]:
     chosen = tracked
     if params is not None:
-        wanted = {id(each) for each in ([params] if isinstance(params, Tensor) else params)}
-        chosen = [each for each in tracked if id(each) in wanted]
+        wanted = set(map(id, [params] if isinstance(params, Tensor) else params))
+        chosen = list(itertools.compress(tracked, map(wanted.__contains__, map(id, tracked))))
         if len(chosen) < len(wanted):
             raise Misuse("step.backward(params=...) got parameters that are not tracked. Track their module.")
-    if not (result := [each for each in chosen if each.requires_grad]):
+    if not (result := list(filter(operator.attrgetter("requires_grad"), chosen))):
         raise Misuse(
             "step.backward() has no parameter that requires a gradient. If `params` is a generator that an "
             "earlier call used up, pass a list."

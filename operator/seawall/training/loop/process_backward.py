@@ -1,6 +1,7 @@
 """An attempt at the gradient where each process is a whole replica, and can be interrupted at any point."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ class ProcessBackward(Backward[GradientReducer]):
 
     def _new_reducer(self, parameters: list[Parameter]) -> GradientReducer:
         others = self._sparse_ids | (self.tables.handles if self.tables else set())
-        return GradientReducer([each for each in parameters if id(each) not in others])
+        return GradientReducer([each for each in parameters if id(each) not in others], self.idle.ids)
 
     def attempt(self, call: Call, group: Group) -> GradientBallot:
         if call.attempts:
@@ -38,7 +39,8 @@ class ProcessBackward(Backward[GradientReducer]):
         ballot, reducer, completed = GradientBallot(), self._reducer, False
         communicator = group.sync_group.communicator
         index, size = group.sync_group.index, len(group.sync_group.ranks)
-        self._sparse = SparseReducer([each for each in call.parameters if id(each) in self._sparse_ids])
+        is_sparse = map(self._sparse_ids.__contains__, map(id, call.parameters)) if self._sparse_ids else ()
+        self._sparse = SparseReducer(list(itertools.compress(call.parameters, is_sparse)))
         self._sparse.begin()
         reducer.begin(communicator.all_reduce if communicator else lambda _: None, group.check)
         try:
@@ -59,7 +61,7 @@ class ProcessBackward(Backward[GradientReducer]):
         norms += [*reducer.norms(index, size), *self._sparse.norms(index)]
         call.own_norms += own if reducer.own_norms is not None else []  # The screen sees these gradients too.
         self._fill(ballot, call, group, norms)
-        ballot.late, ballot.used = reducer.late, reducer.used
+        ballot.late, ballot.woken, ballot.used = reducer.late, reducer.woken, reducer.used
         return ballot
 
     def _pulled(self, call: Call, group: Group) -> contextlib.AbstractContextManager[None]:
@@ -109,5 +111,6 @@ class ProcessBackward(Backward[GradientReducer]):
             self.tables.commit(scale, finite=not self._diverged)
 
     def reason_to_retry(self, call: Call, tally: GradientBallot, group: Group) -> str | None:
-        self._reducer.overlap &= not tally.late
+        if tally.late:
+            self._reducer.wait_longer()
         return super().reason_to_retry(call, tally, group)

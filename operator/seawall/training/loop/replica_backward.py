@@ -6,19 +6,17 @@ computed, and the next attempt deals out only the samples that nobody has kept.
 """
 
 import contextlib
-import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch.nn import Parameter
 from torch.nn.parallel import DistributedDataParallel
 
 from seawall.training import failpoints
 from seawall.training.comm.ballots import Ballot, Gather
-from seawall.training.comm.reducer import norm
+from seawall.training.comm.buckets import clear_gradients
 from seawall.training.comm.shard_reducer import ShardReducer
 from seawall.training.data.order import uncovered
 from seawall.training.errors import DeviceOutOfMemory
@@ -52,11 +50,13 @@ class ReplicaBackward(Backward[ShardReducer]):
         self.keeps_sums &= not self.batches.needs_pairs  # BatchNorm's statistics follow the first samples.
         self._planned_in = (0, 0)  # the key of the latest group in which the replicas compared their samples
         self._rounds = 0
-        if stage := self.parallelism.stage:  # The stages of a pipeline must not drop out alike.
-            self._seed_name = f"loss of stage {stage}"
+        self.stage, self._first_bit = self.parallelism.stage, self.parallelism.first_parameter
+        if self.stage:  # The stages of a pipeline must not drop out alike.
+            self._seed_name = f"loss of stage {self.stage}"
 
     def _new_reducer(self, parameters: list[Parameter]) -> ShardReducer:
-        return ShardReducer(parameters, self._gradients.unfinished(parameters), self.device)
+        unfinished = self._gradients.unfinished(parameters)
+        return ShardReducer(parameters, unfinished, self.device, self.idle.ids, self.parallelism.copies)
 
     def describe(self, call: Call) -> str:
         return (
@@ -66,8 +66,8 @@ class ReplicaBackward(Backward[ShardReducer]):
     def attempt(self, call: Call, group: Group) -> GradientBallot:
         missing = self._missing_samples(call, group)
         self._begin_attempt(call, group)
-        for parameter in () if call.done else call.parameters:
-            parameter.grad = None
+        clear_gradients(() if call.done else call.parameters)
+        self._reducer.own_norms = call.own_norms if self.screening.is_on() else None
         ballot, reducer, completed = GradientBallot(), self._reducer, False
         communicator = group.sync_group.communicator if group.size > self.parallelism.place.size else None
         reducer.begin(communicator)
@@ -76,16 +76,16 @@ class ReplicaBackward(Backward[ShardReducer]):
             ballot.out_of_memory = self._compute_share(call, group, missing)
             self.meter.end_passes()
             started = time.monotonic()
-            works = reducer.flush()
-            call.own_norms = reducer.own_norms() if self.screening.is_on() else []
-            self._await_sums(communicator, works, started)
+            self._await_sums(communicator, reducer.flush(), started)
             completed = True
         finally:
             reducer.end(completed=completed)
         stage = self.parallelism.stage if self.parallelism.counts_samples else None
-        self._fill(ballot, call, group, list(self._norms(call, group)), stage)
-        ballot.late, ballot.pieced = reducer.late, missing is not None
-        ballot.used = self._gradients.used(call.parameters) << self.parallelism.first_parameter
+        sync_group, width = group.sync_group, self.parallelism.place.size
+        norms = reducer.norms(sync_group.index // width, len(sync_group.ranks) // width)
+        self._fill(ballot, call, group, norms, stage)
+        ballot.late, ballot.woken, ballot.pieced = reducer.late, reducer.woken, missing is not None
+        ballot.used = reducer.used << self._first_bit
         return ballot
 
     def _missing_samples(self, call: Call, group: Group) -> list[range] | None:
@@ -174,15 +174,3 @@ class ReplicaBackward(Backward[ShardReducer]):
         self._gradients.reset(call.parameters)
         self._start_over(call)
         return Overflow(samples, group.pod)
-
-    def _norms(self, call: Call, group: Group) -> Iterator[torch.Tensor]:
-        """The replicas take turns, so that together the ranks count each element of the sum once."""
-        width = self.parallelism.place.size
-        turn = slice(group.sync_group.index // width, None, len(group.sync_group.ranks) // width)
-        for parameter, total in zip(call.parameters[turn], self._reducer.sums()[turn], strict=True):
-            if total is not None:
-                whole = norm(total if total.is_sparse else total.reshape(-1))
-                yield whole / math.sqrt(self.parallelism.copies(parameter))
-
-    def _publish(self, used: int, scale: float) -> None:
-        self._reducer.publish(used >> self.parallelism.first_parameter, scale)

@@ -144,6 +144,8 @@ class StepLoop:
     def end_step(self) -> None:
         if self.tables:
             self.tables.end_step()
+        if self.gradients:
+            self.gradients.idle.end_step()
         self.untracked.after_step()
         self.state.step += 1
         self.sync.after_step(self.state.step)
@@ -158,9 +160,7 @@ class StepLoop:
         while True:
             tally = membership.agree(BETWEEN_STEPS, self._ballot)
             self._stepped = self._suspect = False
-            subsets.check_alike(tally.data, state.data, "the loop")
-            self.sync.follow(tally, state.step)
-            state.stopped |= tally.stop
+            self._follow(tally)
             finished = state.stopped or tally.end or self._at_end
             decision = decide(tally, finished=finished, has_store=has_store, regroups=regroups)
             boundary.follow(tally)
@@ -196,6 +196,13 @@ class StepLoop:
             if membership.group is None or membership.group.number == tally.roster:
                 membership.regroup(between_steps=True)
 
+    def _follow(self, tally: BoundaryBallot) -> None:
+        subsets.check_alike(tally.data, self.state.data, "the loop")
+        self.sync.follow(tally, self.state.step)
+        self.state.stopped |= tally.stop
+        if self.gradients and (idle := tally.idle.get(self.gradients.stage)):
+            self.gradients.idle.adopt(idle)
+
     @property
     def _at_end(self) -> bool:
         return self.gradients is not None and self.gradients.batches.ends_after(self.state.step)
@@ -208,6 +215,8 @@ class StepLoop:
         if self.tables:  # A joiner that is about to leave and compile must not take any rows with it.
             ballot.rows_to_move = self.tables.partitions.unsettled and not group.uncompiled
             ballot.paused |= not self.tables.partitions.has_room
+        if self.gradients and self._at_rest_in != group.key and (idle := self.gradients.idle.describe()):
+            ballot.idle = {self.gradients.stage: idle}
         self.sync.fill(ballot, self.state.step)
         if ballot.next_vote and (milestone := self.boundary.requests.next_milestone):
             ballot.next_vote = min(ballot.next_vote, milestone)

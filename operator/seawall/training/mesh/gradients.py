@@ -59,9 +59,6 @@ class ReplicaGradients:
         for buffer in buffers.keep():
             dist.broadcast(buffer.view(torch.uint8), parallelism.place.along(DATA)[0], group)
 
-    def used(self, parameters: Sequence[Parameter]) -> int:
-        return sum(1 << index for index, each in enumerate(parameters) if each.grad is not None)
-
     def prepare_discarding(self) -> None:
         """FSDP2 makes a module's whole parameters, which `discarding` needs, when it first gathers them."""
         for module in self._fsdp if self._parallelism.data_group and not self._gathered else ():

@@ -14,8 +14,8 @@ from torch.nn import Parameter
 
 from seawall.training import failpoints
 from seawall.training.comm.ballots import Ballot
+from seawall.training.comm.buckets import BUCKET_BYTES
 from seawall.training.comm.process_group import Communicator
-from seawall.training.comm.reducer import BUCKET_BYTES
 from seawall.training.membership.group import Group
 from seawall.training.membership.membership import Membership
 from seawall.training.state.tracked import Tracked

@@ -25,7 +25,7 @@ class Weights:
         self.trained: set[str] = set()
 
     def include(self, parameters: Iterable[Parameter]) -> None:
-        self.trained.update(self._names[id(parameter)] for parameter in parameters)
+        self.trained.update(map(self._names.__getitem__, map(id, parameters)))
 
     def optimized(self) -> set[str]:
         """Names the trained ones that an optimizer holds, so not an EMA copy. Without one, all count."""
