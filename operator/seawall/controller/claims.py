@@ -23,7 +23,7 @@ class Claims:
     def __init__(self, cache: Cache, kube: Kube) -> None:
         self._cache = cache
         self._kube = kube
-        self._holders: dict[Location, str] = {}  # the UID of the job that has each
+        self._holders: dict[str, dict[str, str]] = {}  # the UID of the job that has each URI, by namespace
         self._locations: dict[str, Location] = {}  # the reverse
 
     def restore(self, jobs: Iterable[Job]) -> None:
@@ -34,7 +34,7 @@ class Claims:
                     location = job.metadata.namespace, str(uri.parse(job.spec.checkpoint.uri))
                 except ValueError:
                     continue  # `objection` says so in the job's own pass
-                if location not in self._holders:
+                if not self._holder(location):
                     self._take(location, job)
 
     async def objection(self, job: Job) -> Outcome | None:
@@ -66,25 +66,32 @@ class Claims:
     def rivals(self, job_uid: str, now: float) -> tuple[str, ...]:
         """The UIDs of the jobs in other namespaces that may still save to the same URI text, oldest first."""
         namespace, text = self._locations.get(job_uid, ("", ""))
-        others = [each for each in self._holders if each[0] != namespace and each[1] == text]
-        live = [self._holders[each] for each in others if self._live_holder(each)]
+        holders = self._holders.get(text, {}).items()
+        live = [uid for other, uid in holders if other != namespace and self._live_holder((other, text))]
         ending = [pod.job_uid for pod in self._savers(text, now) if pod.namespace != namespace]
         return tuple(dict.fromkeys(live + ending))[:_MOST_RIVALS]
 
     def release(self, job_uid: str) -> None:
         if location := self._locations.pop(job_uid, None):
-            del self._holders[location]
+            namespace, text = location
+            del self._holders[text][namespace]
+            if not self._holders[text]:
+                del self._holders[text]
 
     def _savers(self, text: str, now: float) -> list[PodState]:
         pods = self._cache.pods_saving_to(text) if text else ()
         return [pod for pod in pods if may_still_save(pod, self._cache.nodes, now)]
 
     def _take(self, location: Location, job: Job) -> None:
-        self.release(self._holders.get(location, ""))
-        self._holders[location], self._locations[job.metadata.uid] = job.metadata.uid, location
+        self.release(self._holder(location))
+        self._holders.setdefault(location[1], {})[location[0]] = job.metadata.uid
+        self._locations[job.metadata.uid] = location
+
+    def _holder(self, location: Location) -> str:
+        return self._holders.get(location[1], {}).get(location[0], "")
 
     def _live_holder(self, location: Location) -> Job | None:
-        job = self._cache.jobs.get(self._holders.get(location, ""))
+        job = self._cache.jobs.get(self._holder(location))
         return job if isinstance(job, Job) and _is_live(job) else None
 
 
