@@ -8,7 +8,7 @@ import itertools
 import json
 import secrets
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
 from seawall.agent.checkpointing.tiers.memory import NoRoom, SharedMemory
@@ -16,8 +16,8 @@ from seawall.agent.checkpointing.tiers.snapshots import Snapshot, SnapshotPool
 from seawall.checkpoint import catalog
 from seawall.checkpoint.committing.shares import Share
 from seawall.checkpoint.format.manifest import Damaged, DataFile
-from seawall.checkpoint.stores.base import Take
-from seawall.checkpoint.stores.concurrency import cancel, each, in_thread, in_thread_to_the_end
+from seawall.checkpoint.stores.base import Bytes, Take
+from seawall.checkpoint.stores.concurrency import cancel, each, in_thread, pour
 from seawall.protocol import snapshots as messages
 from seawall.protocol import wire
 from seawall.protocol.snapshots import Peer, Refusal, RequestRefused, SaveId
@@ -25,7 +25,7 @@ from seawall.protocol.snapshots import Peer, Refusal, RequestRefused, SaveId
 T = TypeVar("T")
 
 ANSWER_SECONDS = 5
-_PIECE_BYTES = 2 << 20
+_PIECE_BYTES = 512 << 10  # A piece is still in the processor's cache when it is checksummed and copied.
 _REQUEST_LIMIT_BYTES = 1 << 19  # The members of an interim group take a bit for each rank, as hex digits.
 _GREETING_LIMIT_BYTES = 4096
 _MOST_VALUES = 1 << 16
@@ -37,18 +37,28 @@ class PeerError(Exception):
     """The peer is gone, silent, or does not have what was asked for."""
 
 
+@contextlib.contextmanager
+def _translated(peer: Peer) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, wire.ProtocolError) as error:
+        raise PeerError(f"{peer.host}:{peer.port} did not answer ({type(error).__name__})") from None
+
+
+def _opening(peer: Peer, request: object) -> bytes:
+    return wire.encode(messages.PeerGreeting(peer.token)) + wire.encode(request)
+
+
 @contextlib.asynccontextmanager
 async def _exchange(peer: Peer, request: object) -> AsyncIterator[asyncio.StreamReader]:
-    try:
+    with _translated(peer):
         async with asyncio.timeout(ANSWER_SECONDS):
             reader, writer = await asyncio.open_connection(peer.host, peer.port, limit=_PIECE_BYTES)
         try:
-            writer.write(wire.encode(messages.PeerGreeting(peer.token)) + wire.encode(request))
+            writer.write(_opening(peer, request))
             yield reader
         finally:
             writer.transport.abort()
-    except (OSError, EOFError, wire.ProtocolError) as error:
-        raise PeerError(f"{peer.host}:{peer.port} did not answer ({type(error).__name__})") from None
 
 
 async def _reply(reader: asyncio.StreamReader, kind: type[T]) -> T:
@@ -56,6 +66,10 @@ async def _reply(reader: asyncio.StreamReader, kind: type[T]) -> T:
     while isinstance(reply, messages.PeerWorking):
         async with asyncio.timeout(ANSWER_SECONDS):
             reply = await wire.receive(reader, limit_bytes=wire.LOCAL_LIMIT_BYTES)
+    return _expect(reply, kind)
+
+
+def _expect(reply: object, kind: type[T]) -> T:
     if isinstance(reply, messages.RequestRefused):
         raise PeerError(reply.message)
     if not isinstance(reply, kind):
@@ -80,12 +94,24 @@ async def describe(peer: Peer, save: SaveId, share: int) -> Share:
 
 
 async def stream(peer: Peer, save: SaveId, file: DataFile, take: Take) -> None:
-    async with _exchange(peer, messages.ReadShareFile(save, file.share, file.number)) as reader:
-        await _reply(reader, messages.RequestDone)
-        for start in range(0, file.size_bytes, _PIECE_BYTES):
-            async with asyncio.timeout(ANSWER_SECONDS):
-                piece = await reader.readexactly(min(_PIECE_BYTES, file.size_bytes - start))
-            await in_thread_to_the_end(take, piece)
+    """Each piece is valid only while `take` runs. A stream of asyncio's would copy it three more times."""
+
+    def pieces() -> Iterator[Bytes]:
+        buffer = memoryview(bytearray(_PIECE_BYTES))
+        with (
+            _translated(peer),
+            socket.create_connection((peer.host, peer.port), ANSWER_SECONDS) as connection,
+            connection.makefile("rb") as reader,
+        ):
+            connection.sendall(_opening(peer, messages.ReadShareFile(save, file.share, file.number)))
+            _expect(wire.receive_blocking(reader), messages.RequestDone)
+            for start in range(0, file.size_bytes, _PIECE_BYTES):
+                piece = buffer[: file.size_bytes - start]
+                if reader.readinto(piece) < len(piece):
+                    raise EOFError
+                yield piece
+
+    await pour(pieces, take)
 
 
 class PeerServer:
