@@ -21,15 +21,20 @@ Sink = Callable[[int, Bytes], object]  # It takes an offset in the file and a pi
 
 async def read(store: Store, key: str) -> bytes:
     """Reads a JSON document. Raises FileNotFoundError, or Damaged as soon as it is too long for one."""
+    return bytes(await read_at_most(store, key, manifests.MAX_BYTES))
+
+
+async def read_at_most(store: Store, key: str, limit_bytes: int) -> bytearray:
+    """Raises FileNotFoundError, or Damaged as soon as the object is too long."""
     data = bytearray()
 
     def take(piece: Bytes) -> None:
-        if len(data) + len(piece) > manifests.MAX_BYTES:
-            raise Damaged(f"{key} is over the limit of {manifests.MAX_BYTES:,} bytes")
+        if len(data) + len(piece) > limit_bytes:
+            raise Damaged(f"{key} is over the limit of {limit_bytes:,} bytes")
         data.extend(piece)
 
     await store.stream(key, take)
-    return bytes(data)
+    return data
 
 
 async def committed(store: Store) -> list[CheckpointId]:

@@ -130,15 +130,8 @@ async def index_of(store: Store, checkpoint: CheckpointId) -> Index | None:
 
 async def read_piece(store: Store, piece: Piece) -> bytearray:
     """Raises Damaged."""
-    data = bytearray()
-
-    def take(part: Bytes) -> None:
-        if len(data) + len(part) > piece.size_bytes:
-            raise Damaged(f"{piece.key} is longer than its {piece.size_bytes} bytes")
-        data.extend(part)
-
     try:
-        await store.stream(piece.key, take)
+        data = await catalog.read_at_most(store, piece.key, piece.size_bytes)
     except FileNotFoundError:
         raise Damaged(f"{piece.key} is missing") from None
     if await in_thread(digest, data) != piece.sha256:
