@@ -217,9 +217,10 @@ def has_scale(scaler: Any) -> bool:
 def load_wide_module(root: Module, state: Any) -> None:
     """Does what `Module.load_state_dict` does, which searches all of a module's keys for each child's."""
     missing, unexpected, errors = list[str](), list[str](), list[str]()
+    versions = getattr(state, METADATA)  # `load` is in a cycle with itself, so it must not hold the tensors.
 
     def load(module: Any, own: dict[str, Any], prefix: str) -> None:
-        metadata = getattr(state, METADATA).get(prefix[:-1], {})
+        metadata = versions.get(prefix[:-1], {})
         module._load_from_state_dict(own, prefix, metadata, True, missing, unexpected, errors)
         by_child: dict[str, dict[str, Any]] = {}
         for key in (key for key in own if key.startswith(prefix)):
@@ -233,6 +234,11 @@ def load_wide_module(root: Module, state: Any) -> None:
     load(root, state.copy(), "")
     if missing or unexpected or errors:
         raise RuntimeError(f"missing keys: {missing[:5]}; unexpected keys: {unexpected[:5]}; {errors[:5]}")
+
+
+def has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    before = optimizer._optimizer_load_state_dict_pre_hooks
+    return bool(before or optimizer._optimizer_load_state_dict_post_hooks)
 
 
 def state_of(obj: Any) -> Any:

@@ -285,6 +285,7 @@ class CheckpointService:
             raise Refused(Refusal.FAILED, self._status.error)
         search = sources.Search(self._ownership, self._status, inventory, request.skip)
         choice = await search.run()
+        self._loads.located = search.manifest
         if search.manifest is not None:
             self._committer.learn(search.manifest, even_if_older=bool(request.skip))
         return choice

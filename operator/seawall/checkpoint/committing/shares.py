@@ -11,6 +11,7 @@ from typing import Any
 from seawall.checkpoint.format.geometry import Sharding
 from seawall.checkpoint.format.manifest import Contents, Damaged, Shards, check_contents
 from seawall.checkpoint.format.tensorfile import TensorInfo
+from seawall.checkpoint.garbage import collection_paused
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ def agreed_layouts(claims: Iterable[tuple[int, str, str]]) -> dict[str, str]:
     return layouts
 
 
+@collection_paused()
 def combine(shares: Sequence[Share]) -> Contents:
     """Joins what `for_manifest` gives of a save's shares. Raises Damaged if they do not belong together."""
     ordered = sorted(shares, key=lambda share: share.share)

@@ -12,6 +12,7 @@ from seawall.checkpoint.format import keys
 from seawall.checkpoint.format.geometry import Sharding
 from seawall.checkpoint.format.keys import CheckpointId
 from seawall.checkpoint.format.tensorfile import DTYPES, TensorInfo
+from seawall.checkpoint.garbage import collection_paused
 from seawall.protocol import wire
 from seawall.protocol.snapshots import DataPosition
 
@@ -99,6 +100,7 @@ class Manifest:
     contents: Contents
 
 
+@collection_paused()
 def seal(document: object) -> bytes:
     """Returns JSON whose first member is the SHA-256 of all that follows it.
 
@@ -113,6 +115,7 @@ def seal(document: object) -> bytes:
     return _seal_for(rest) + rest
 
 
+@collection_paused()
 def unseal(kind: type[T], data: bytes, key: str) -> T:
     """Raises Damaged or NewerFormat."""
     if len(data) > MAX_BYTES:
@@ -135,6 +138,7 @@ def unseal(kind: type[T], data: bytes, key: str) -> T:
         raise Damaged(f"{key} is {error}") from None
 
 
+@collection_paused()
 def parse_manifest(data: bytes, checkpoint: CheckpointId) -> Manifest:
     """Raises Damaged or NewerFormat."""
     key = keys.manifest(checkpoint)

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from seawall.checkpoint.format.tensorfile import DTYPES
+from seawall.checkpoint.garbage import collection_paused
 from seawall.training import torch_compat
 from seawall.training.errors import Misuse
 from seawall.training.torch_compat import METADATA
@@ -60,6 +61,7 @@ def encode(state: object) -> tuple[Any, list[Tensor]]:
     return encoded.tree, encoded.tensors
 
 
+@collection_paused()
 def encode_with_paths(state: object) -> Encoded:
     encoder = _Encoder()
     return Encoded(encoder.node(state, ()), encoder.tensors, encoder.paths)
@@ -73,20 +75,25 @@ def is_storable(value: object) -> bool:
     return True
 
 
+@collection_paused()
 def decode(tree: Any, tensors: Sequence[Tensor]) -> Any:
     """Undoes `encode`. The result holds the given tensors themselves, not copies."""
+    return _decode(tree, tensors)
+
+
+def _decode(tree: Any, tensors: Sequence[Tensor]) -> Any:
     if isinstance(tree, list):
-        return [decode(item, tensors) for item in tree]
+        return [_decode(item, tensors) for item in tree]
     if not isinstance(tree, dict):
         return tree
     kind = tree.get("$")
     if kind is None:
-        return {key: decode(value, tensors) for key, value in tree.items()}
+        return {key: _decode(value, tensors) for key, value in tree.items()}
     if kind == "tensor":
         tensor = tensors[tree["index"]]
         return torch.view_as_complex(tensor.contiguous()) if tree.get("complex") else tensor
     if kind == "sparse":
-        indices, values = decode(tree["items"], tensors)
+        indices, values = _decode(tree["items"], tensors)
         if values.is_meta:
             return values.new_empty(tree["shape"])
         return torch.sparse_coo_tensor(
@@ -98,7 +105,7 @@ def decode(tree: Any, tensors: Sequence[Tensor]) -> Any:
         return _decode_mapping(tree, tensors)
     if kind not in _DECODERS:
         raise ValueError(f"unknown type {kind!r} in saved state")
-    return _DECODERS[kind](tree, decode(tree.get("items"), tensors))
+    return _DECODERS[kind](tree, _decode(tree.get("items"), tensors))
 
 
 def tensors_in(value: object, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
@@ -271,9 +278,9 @@ def _base64(data: bytes) -> str:
 def _decode_mapping(tree: dict[str, Any], tensors: Sequence[Tensor]) -> Any:
     mapping = next(kind for kind, name in _MAPPINGS.items() if name == tree["$"])()
     for key, value in tree["items"]:
-        mapping[decode(key, tensors)] = decode(value, tensors)
+        mapping[_decode(key, tensors)] = _decode(value, tensors)
     if "metadata" in tree:
-        setattr(mapping, METADATA, decode(tree["metadata"], tensors))
+        setattr(mapping, METADATA, _decode(tree["metadata"], tensors))
     if "factory" in tree:
         mapping.default_factory = _FACTORIES[tree["factory"]]
     return mapping

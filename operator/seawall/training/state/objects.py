@@ -17,7 +17,7 @@ from seawall.training.state import codec
 from seawall.training.torch_compat import EXTRA_STATE, METADATA, WRAPPED_MODULE_KEYS
 
 START_OVER = "Undo the change to the script, or set another spec.checkpoint.uri to start over."
-_MANY_CHILDREN = 256  # Up to here, torch's own load takes no time to speak of.
+_MANY_CHILDREN = 64  # Up to here, torch's own load takes no time to speak of.
 _PARALLEL_WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 _WRAPPER_KEY = re.compile("|".join(WRAPPED_MODULE_KEYS))
 

@@ -8,9 +8,12 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
+from seawall.training import torch_compat
 from seawall.training.state import codec
 
 Groups = list[list[Parameter]]
+
+_GROUPS_AT_ONCE = 32
 
 
 def groups_of(optimizer: Optimizer) -> Groups:
@@ -38,7 +41,10 @@ def load(optimizer: Optimizer, saved: dict[str, Any], groups: Groups) -> None:
     for group, parameters in zip(held, groups, strict=True):
         group["params"] = parameters
     optimizer.state.clear()  # A device may have no room for the old state beside the new.
-    optimizer.load_state_dict(_with_ranges(saved) if _loads_as_torch_does(optimizer) else saved)
+    if len(held) > _GROUPS_AT_ONCE and _has_independent_groups(optimizer):
+        _load_in_parts(optimizer, _with_ranges(saved))
+    else:
+        optimizer.load_state_dict(_with_ranges(saved) if _loads_as_torch_does(optimizer) else saved)
     _keep_groups(optimizer, held)
     # torch casts all state to its parameter's type, which would round float32 moments of bfloat16 weights.
     for parameter, entries in saved_entries(groups, saved):
@@ -51,6 +57,28 @@ def load(optimizer: Optimizer, saved: dict[str, Any], groups: Groups) -> None:
 
 def _loads_as_torch_does(optimizer: Optimizer) -> bool:
     return type(optimizer).load_state_dict is Optimizer.load_state_dict
+
+
+def _has_independent_groups(optimizer: Optimizer) -> bool:
+    """A subclass or a hook may expect to see all of them, and only once."""
+    is_stock = type(optimizer).__module__.startswith("torch.optim.") and _loads_as_torch_does(optimizer)
+    return is_stock and not torch_compat.has_load_hooks(optimizer)
+
+
+def _load_in_parts(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """torch also searches the groups for each tensor, and a script may give each parameter its own."""
+    held, state, loaded = optimizer.param_groups, optimizer.state, []
+    try:
+        for start in range(0, len(held), _GROUPS_AT_ONCE):
+            optimizer.param_groups = held[start : start + _GROUPS_AT_ONCE]
+            groups = saved["param_groups"][start : start + _GROUPS_AT_ONCE]
+            numbers = (number for group in groups for number in group["params"] if number in saved["state"])
+            entries = {number: saved["state"][number] for number in numbers}
+            optimizer.load_state_dict({"state": entries, "param_groups": groups})
+            state.update(optimizer.state)
+            loaded += optimizer.param_groups
+    finally:
+        optimizer.state, optimizer.param_groups = state, loaded + held[len(loaded) :]
 
 
 def _with_ranges(saved: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import AveragedModel
 
+from seawall.checkpoint.garbage import collection_paused
 from seawall.protocol.settings import WORK_DIR
 from seawall.training.errors import Misuse
 from seawall.training.state import codec, optimizers, tables
@@ -33,6 +34,8 @@ from seawall.training.state.objects import (
     state_of,
 )
 
+Names = Mapping[int, str]  # the name of each parameter of a module, by its id
+
 _MOST_WRAPPED = 64  # A longer list or dict holds data.
 _FRAMEWORK_FILES = "framework"  # the Directory in which release 0.1 kept an adapter's state
 
@@ -50,6 +53,7 @@ class Tracked:
         self._changes: LoopChanges | None = None
         self._first_groups: dict[str, optimizers.Groups] = {}
 
+    @collection_paused()
     def begin(self) -> None:
         """Notes the objects as the script has made them, before a load or the loop changes them."""
         modules = dict(self._by_plain_name(lambda module: module.named_modules()))
@@ -87,10 +91,11 @@ class Tracked:
 
     def reachable(self) -> dict[str, Any]:
         """Returns tracked objects, and those with a state that they wrap, which counts as part of theirs."""
-        found = dict(self.objects)
+        found, seen = dict(self.objects), set(map(id, self.objects.values()))
         for name, obj in self.objects.items():
             for key, value in _wrapped_by(obj):
-                if not any(value is each for each in found.values()):
+                if id(value) not in seen:
+                    seen.add(id(value))
                     found[f"{name}.{key}"] = value
         return found | {f"{name}.optimizer": table.optimizer for name, table in self.tables.items()}
 
@@ -117,17 +122,20 @@ class Tracked:
         # FSDP2 shows plain parameters between a forward pass and its backward pass.
         return any(map(codec.is_dtensor, (*self.parameters(), *buffers))) or bool(self.fsdp_modules())
 
+    @collection_paused()
     def state_dict(self) -> dict[str, Any]:
         """Returns the whole state, by reference."""
+        objects = {name: state_of(obj) for name, obj in self.objects.items()}
+        groups, names = self._groups(), self._names()
         state = {
             "kinds": {name: kind_of(obj) for name, obj in self.objects.items()},
-            "objects": {name: state_of(obj) for name, obj in self.objects.items()},
-            "optimized": self._layouts(self._groups()),
-            "loose": self._loose(self._groups()),
+            "objects": objects,
+            "optimized": _layouts(groups, names),
+            "loose": _loose(groups, names),
             "job.state": self.state,
         }
         if self._changes:
-            first = self._layouts(self._first_groups)
+            first = _layouts(self._first_groups, names)
             regrouped = {name: layout for name, layout in first.items() if layout != state["optimized"][name]}
             state["changes"] = self._changes.state_dict() | {"first_optimized": regrouped}
         if self.settings:
@@ -147,7 +155,8 @@ class Tracked:
                 mismatch(f"{name!r} has the type {state['kinds'][name]} there and {kind_of(obj)} here")
             if isinstance(obj, Module):
                 check_module(name, obj, state["objects"][name])
-        for key, parameter in self._loose(self._groups_in(state)).items():
+        names = self._names()
+        for key, parameter in _loose(self._groups_in(state, names), names).items():
             check_parameter(key, saved=state["loose"][key], live=parameter)
         tables.check(state, self.tables)
 
@@ -155,8 +164,8 @@ class Tracked:
         """Pairs tensors of a checked `state` with the live tensors whose sharding they follow."""
         if self._holds_only_files(state):
             return
-        groups = self._groups_in(state)
-        for key, parameter in self._loose(groups).items():
+        groups = self._groups_in(state, names := self._names())
+        for key, parameter in _loose(groups, names).items():
             yield state["loose"][key], parameter
         for name, obj in self._restorable(state).items():
             saved = state["objects"][name]
@@ -171,6 +180,7 @@ class Tracked:
         for by_name in state.get("sync", {}).values():  # A sync strategy keeps tensors under these names.
             yield from _pairs(by_name, self.named_parameters())
 
+    @collection_paused()
     def load_state_dict(self, state: Mapping[str, Any], *, adopt: bool = False) -> None:
         """Raises CheckpointMismatch. Keeps no reference to the tensors given, unless told to `adopt` them."""
         self.check(state)
@@ -182,7 +192,7 @@ class Tracked:
             _refill(self.state, clone(state["job.state"]))
             optimizers.match_layouts(self.reachable_optimizers())
             return
-        groups, objects = self._groups_in(state), self._restorable(state)
+        groups, objects = self._groups_in(state, names := self._names()), self._restorable(state)
         self.settings, self.left_as_made = state.get("settings"), [*(self.objects.keys() - objects.keys())]
         if self._changes:
             self._changes.load_state_dict(state.get("changes", {}))
@@ -201,7 +211,7 @@ class Tracked:
                 mismatch(f"{name}.load_state_dict() raised {type(error).__name__}: {error}")
         with torch.no_grad():
             optimizers.match_layouts(self.reachable_optimizers())
-            for key, parameter in self._loose(groups).items():
+            for key, parameter in _loose(groups, names).items():
                 parameter.copy_(state["loose"][key])
             _refill(self.state, clone(state["job.state"]))
         for name, table in self.tables.items():
@@ -212,8 +222,8 @@ class Tracked:
 
     def named_parameters(self) -> dict[str, Tensor]:
         """Returns them by names that depend neither on wrappers nor on the order of tracking."""
-        loose = self._loose(self._groups())
-        return self._owned() | {f"optimized by {key}": parameter for key, parameter in loose.items()}
+        loose = _loose(self._groups(), names := self._names())
+        return self._owned(names) | {f"optimized by {key}": parameter for key, parameter in loose.items()}
 
     def parameter_aliases(self) -> list[list[str]]:
         """Returns all the names of each module's parameter. The first is that of `named_parameters`."""
@@ -224,14 +234,12 @@ class Tracked:
 
     def first_layouts(self) -> dict[str, list[list[str | None]]]:
         """Returns the names of each optimizer's parameters, in the groups that the script made."""
-        return self._layouts(self._first_groups or self._groups())
+        return _layouts(self._first_groups or self._groups(), self._names())
 
-    def _owned(self) -> dict[str, Parameter]:
-        names = self._names()
+    def _owned(self, names: Names) -> dict[str, Parameter]:
         return {names[id(each)]: each for each in self.parameters() if id(each) in names}
 
-    def _names(self) -> dict[int, str]:
-        """Returns the name of each parameter of a module, by its id."""
+    def _names(self) -> Names:
         names: dict[int, str] = {}
         for name, parameter in self._by_plain_name(lambda module: module.named_parameters()):
             names.setdefault(id(parameter), name)
@@ -257,39 +265,42 @@ class Tracked:
         items = sorted(self.objects.items())
         return {name: optimizers.groups_of(obj) for name, obj in items if isinstance(obj, Optimizer)}
 
-    def _layouts(self, groups: Mapping[str, optimizers.Groups]) -> dict[str, list[list[str | None]]]:
-        """Optimizers number their parameters, so the names show whether the numbers still mean the same."""
-        names = self._names()
-        return {
-            name: [[names.get(id(each)) for each in group] for group in its] for name, its in groups.items()
-        }
-
-    def _groups_in(self, state: Mapping[str, Any]) -> dict[str, optimizers.Groups]:
+    def _groups_in(self, state: Mapping[str, Any], names: Names) -> dict[str, optimizers.Groups]:
         """Returns each optimizer's parameters as they were grouped at the save. Raises CheckpointMismatch."""
-        groups, names, named = dict(self._first_groups or self._groups()), self._names(), self._owned()
-        for name, layout in self._layouts(groups).items():
+        groups, named = dict(self._first_groups or self._groups()), dict[str, Parameter]()
+        for name, layout in _layouts(groups, names).items():
             saved = state["optimized"][name]
             if saved == layout:
                 continue
+            named = named or self._owned(names)
             # Without a record of how they began, only groups that were appended can be told from an edit.
             changes = state.get("changes")
             first = changes["first_optimized"].get(name) if changes else saved[: len(layout)]
-            loose = [each for each in optimizers.flat(groups[name]) if id(each) not in names]
+            loose = collections.deque(each for each in optimizers.flat(groups[name]) if id(each) not in names)
             keys = [key for group in saved for key in group]
-            if first != layout or keys.count(None) != len(loose) or set(keys) - {None, *named}:
+            if (
+                first != layout
+                or keys.count(None) != len(loose)
+                or any(key and key not in named for key in keys)
+            ):
                 mismatch(f"{name!r} optimizes other parameters, or has them in another order or grouping")
-            groups[name] = [[named[key] if key else loose.pop(0) for key in group] for group in saved]
+            groups[name] = [[named[key] if key else loose.popleft() for key in group] for group in saved]
         return groups
 
-    def _loose(self, groups: Mapping[str, optimizers.Groups]) -> dict[str, Tensor]:
-        """Parameters that are trained but belong to no tracked module, such as a learned temperature."""
-        owned = {id(parameter) for module in self.modules() for parameter in module.parameters()}
-        return {
-            f"{name}.{index}": parameter
-            for name, its in groups.items()
-            for index, parameter in enumerate(optimizers.flat(its))
-            if id(parameter) not in owned
-        }
+
+def _layouts(groups: Mapping[str, optimizers.Groups], names: Names) -> dict[str, list[list[str | None]]]:
+    """Optimizers number their parameters, so the names show whether the numbers still mean the same."""
+    return {name: [[names.get(id(each)) for each in group] for group in its] for name, its in groups.items()}
+
+
+def _loose(groups: Mapping[str, optimizers.Groups], names: Names) -> dict[str, Tensor]:
+    """Parameters that are trained but belong to no tracked module, such as a learned temperature."""
+    return {
+        f"{name}.{index}": parameter
+        for name, its in groups.items()
+        for index, parameter in enumerate(optimizers.flat(its))
+        if id(parameter) not in names
+    }
 
 
 def _wrapped_by(obj: Any) -> Iterator[tuple[str, Any]]:

@@ -9,7 +9,7 @@ from seawall.agent.checkpointing.loading.sources import SourceReader, Tiers
 from seawall.agent.checkpointing.status import Refused
 from seawall.agent.checkpointing.tiers.memory import NoRoom, SharedMemory, Slot
 from seawall.checkpoint.catalog import FILES_AT_ONCE
-from seawall.checkpoint.format.manifest import Contents, Damaged, DataFile, count_elements
+from seawall.checkpoint.format.manifest import Contents, Damaged, DataFile, Manifest, count_elements
 from seawall.checkpoint.stores.concurrency import cancel, each, in_thread, in_thread_to_the_end
 from seawall.protocol import snapshots as messages
 from seawall.protocol import wire
@@ -43,9 +43,13 @@ class Load:
         self._in_use: Slot | None = None
         self._fetching: list[asyncio.Task[None]] = []
 
-    async def begin(self) -> str:
-        """Returns the source's contents as JSON."""
-        self._contents = contents = await self.reader.contents()
+    async def begin(self, located: Manifest | None) -> str:
+        """Returns the source's contents as JSON. `located` is the manifest that a search has just read."""
+        if located and self.source.tier == "store" and self.source.name == str(located.id):
+            contents = located.contents
+        else:
+            contents = await self.reader.contents()
+        self._contents = contents
         self._files = contents.files
         return await in_thread(wire.to_json, contents)
 
@@ -114,6 +118,7 @@ class Loads:
     def __init__(self, tiers: Tiers, memory: SharedMemory) -> None:
         self._tiers = tiers
         self._memory = memory
+        self.located: Manifest | None = None  # A search leaves it here for the load that follows.
         self._numbers = itertools.count(1)
         self._open: dict[int, Load] = {}
         self._timers: dict[int, asyncio.Task[None]] = {}
@@ -150,7 +155,8 @@ class Loads:
     async def _answer(self, number: int, load: Load, request: LoadRequest) -> object:
         match request:
             case messages.BeginLoad():
-                return messages.LoadBegun(number, await load.begin())
+                located, self.located = self.located, None
+                return messages.LoadBegun(number, await load.begin(located))
             case messages.ListShardFiles():
                 return messages.ShardFilesListed(await load.list_shard_files(request.shares))
             case messages.FetchFiles():

@@ -15,6 +15,7 @@ from seawall.checkpoint.format.checksums import CRC32, SHA256, Checksum
 from seawall.checkpoint.format.geometry import Sharding
 from seawall.checkpoint.format.manifest import Contents, DataFile
 from seawall.checkpoint.format.tensorfile import TensorInfo
+from seawall.checkpoint.garbage import collection_paused
 from seawall.checkpoint.stores.concurrency import cancel, each, in_thread, in_thread_to_the_end, interrupt
 from seawall.protocol import wire
 from seawall.protocol.snapshots import SaveId, ShareSummary, SnapshotWritten
@@ -96,6 +97,7 @@ class Snapshot:
         return Share(origin.share, origin.shares, origin.layout, replace(contents, files=files), origin.stage)
 
 
+@collection_paused()
 def _parse(message: SnapshotWritten) -> Contents:
     files = tuple(wire.from_plain(DataFile, file) for file in json.loads(message.files))
     tensors = tuple(wire.from_plain(TensorInfo, tensor) for tensor in json.loads(message.tensors))

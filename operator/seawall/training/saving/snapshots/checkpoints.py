@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from seawall.checkpoint.format.manifest import Contents, Damaged, DataFile
+from seawall.checkpoint.garbage import collection_paused
 from seawall.protocol import snapshots as messages
 from seawall.protocol import wire
 from seawall.protocol.snapshots import DataPosition, Peer, Refusal, RequestRefused, SaveId, Source
@@ -52,6 +53,7 @@ class Checkpoints:
         self._writer = Writer(tracked, stage)
         self._name = secrets.token_hex(8)
 
+    @collection_paused()
     def save(
         self,
         *,
@@ -131,6 +133,7 @@ class Checkpoints:
         """Loads `source` into the tracked objects, where no other rank has a say in that."""
         self.fetch(source).load()
 
+    @collection_paused()
     def fetch(self, source: Source) -> Fetched:
         """Touches no tracked object. Raises CheckpointCorrupt or CheckpointMismatch."""
         tracked = starting.only(self._tracked, source.objects) if source.objects else self._tracked
