@@ -26,7 +26,6 @@ from benchmarks.checkpoints.job import MB, Job
 from benchmarks.checkpoints.timing import wake_free_memory
 from seawall.sandbox.servers.store import Store
 
-_SCALING_ROUNDS = 3
 _STARTED = time.monotonic()
 
 
@@ -69,10 +68,10 @@ def scale(size_mb: int, rounds: int, store: Store) -> dict[str, float]:
         say(f"{job.size_bytes / MB:.0f} MB: warming up, then watching memory for a round")
         job.warm_up()
         turns = {"stall": job.stall, "upload": job.upload, "restore": job.restore}
-        with job.peak_memory() as peaks:  # in one round only, since sampling takes time
-            watched = {name: turn() for name, turn in turns.items()}
-        others = take_turns(job, turns, rounds - 1)
-    seconds = medians({name: [first, *others.get(name, ())] for name, first in watched.items()})
+        with job.peak_memory() as peaks:  # in a round of its own, since sampling takes time
+            for turn in turns.values():
+                turn()
+        seconds = medians(take_turns(job, turns, rounds))
     return {"size_mb": job.size_bytes / MB, **{f"{name}_seconds": s for name, s in seconds.items()}, **peaks}
 
 
@@ -99,7 +98,7 @@ def measure(options: argparse.Namespace, store: Store, scratch: Path) -> report.
     if options.only != "comparison":
         rows = []
         for size_mb in options.scaling_mb:
-            rows.append(scale(size_mb, min(options.rounds, _SCALING_ROUNDS), store))
+            rows.append(scale(size_mb, options.rounds, store))
             save(scaling=rows, busy_percent_before_scaling=busy_percent)
     return results
 
@@ -107,8 +106,8 @@ def measure(options: argparse.Namespace, store: Store, scratch: Path) -> report.
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.checkpoints", description=__doc__)
     parser.add_argument("--size-mb", type=int, default=500, help="the size at which to compare")
-    parser.add_argument("--scaling-mb", type=int, nargs="*", default=[200, 500, 1000, 2000])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--scaling-mb", type=int, nargs="*", default=[100, 1000])
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--only", choices=("comparison", "scaling"), help="keep the other part's results")
     parser.add_argument(
         "--output", type=Path, default=report.CHECKPOINTS, help="another file leaves the docs alone"

@@ -50,7 +50,8 @@ def stalls(job: Job, scratch: Path) -> Contenders:
     return {
         "memory copy": lambda: timed(lambda: target.copy_(source)),
         "seawall": job.stall,
-        "seawall, without the check for NaN": lambda: job.stall(checked=False),
+        "seawall, without the check for NaN": lambda: job.stall(check=None),
+        "seawall, checking before the copy": lambda: job.stall(check="first"),
         "seawall, the checksum that replicas add": job.replica_checksum,
         "dcp.async_save": in_background,
         "dcp.async_save, keeping its buffers": lambda: in_background(async_stager=stager),
