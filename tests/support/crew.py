@@ -191,6 +191,7 @@ class Crew:
         for each in (work, shm):
             each.mkdir(exist_ok=True)
         (work / "token").write_text(name)
+        gpu = len(self.pods) % (torch.cuda.device_count() or 1)
         env = {
             settings.SETTINGS: wire.to_json(self.settings),
             settings.COORDINATOR: f"127.0.0.1:{self._port}",
@@ -202,7 +203,7 @@ class Crew:
             settings.POD_IP: "127.0.0.1",
             FORK_SERVER: self._fork_server,
             journals.DIRECTORY: self.directory,
-            "CUDA_VISIBLE_DEVICES": len(self.pods) % torch.cuda.device_count() if self.settings.gpus else "",
+            "CUDA_VISIBLE_DEVICES": gpu if self.settings.gpus else "",
             "NCCL_HOSTID": name,  # lets several ranks share one GPU
             **self.env,
         }
