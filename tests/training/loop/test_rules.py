@@ -111,17 +111,34 @@ def test_rule_6_state_moves_only_between_steps(crew):
 
 
 @pytest.mark.parametrize(
-    ("point", "rank"), [("donating", 0), ("receiving", None), ("before forming the process group", 1)]
+    ("point", "rank", "size"),
+    [
+        pytest.param("donating", 0, 3, id="the first donor of stripes"),
+        pytest.param("donating", 1, 3, id="a helper"),
+        ("receiving", None, 4),
+        ("before forming the process group", 1, 4),
+    ],
 )
-def test_rule_6_a_joiner_loads_only_a_complete_copy(crew, point, rank):
+def test_rule_6_a_joiner_loads_only_a_complete_copy(crew, point, rank, size):
     job = crew(LOOP, max_workers=2, min_workers=1)
     job.trains(2)
     job.journal.arm("die", point, **({} if rank is None else {"rank": rank}))
-    job.resize(4)
+    job.resize(size)
     job.until(lambda: job.causes, "the death")
-    job.trains(4)
+    job.trains(size)
     job.assert_exact(job.finish())
     assert not job.announced("StateLost")
+
+
+def test_rule_6_a_broadcast_that_is_cut_short_is_not_loaded(crew):
+    """Two joiners outnumber their donor, who has no helper while the replicas are not compared."""
+    job = crew(LOOP, max_workers=1, checksum_every_steps=0, pod={"processes": 2})
+    job.trains(2)
+    job.journal.arm("interrupt", "donating")
+    job.resize(2)
+    job.trains(4)
+    job.assert_exact(job.finish())
+    assert [each["at"] for each in job.journal.entries("trap")] == ["donating"]
 
 
 def test_rule_7_ranks_stay_until_all_are_released(crew):

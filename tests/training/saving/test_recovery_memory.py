@@ -65,9 +65,10 @@ def test_state_passes_whole_through_a_stage_that_it_never_exceeds(monkeypatch, s
     donor, joiner = Wire(messages, sends=True), Wire(messages, sends=False)
     with ThreadPoolExecutor() as threads:
         sending = threads.submit(transfer.send, donor, state.tensors)
-        received = transfer.receive(joiner, transfer.describe(state, tracked, CPU), transfer.Scratch())
+        blocks = transfer.blocks_for(specs := transfer.describe(state, tracked, CPU), transfer.Scratch())
+        transfer.receive(joiner, blocks)
         sending.result()
-    assert_same(received, list(state.tensors))
+    assert_same(transfer.as_tensors(blocks, specs, CPU), list(state.tensors))
     assert (donor.most_bytes, joiner.most_bytes, messages.empty()) == (stage_bytes, stage_bytes, True)
 
 

@@ -1,13 +1,15 @@
 """This rank's connections to the other members of one roster."""
 
+import contextlib
 import json
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from seawall.protocol.control import Roster
 from seawall.protocol.snapshots import Peer
+from seawall.training.comm.links import Links
 from seawall.training.comm.process_group import (
     AbortableProcessGroup,
     Communicator,
@@ -69,6 +71,7 @@ class Group:
         self._topics: dict[VoteTree, str] = {}
         self._process_groups: list[AbortableProcessGroup] = []
         self._retired: list[AbortableProcessGroup] = []
+        self._links: Links | None = None
         self._lock = threading.Lock()
 
     def divide(self, place: Place, mates: Mates) -> None:
@@ -192,6 +195,15 @@ class Group:
         process_group.form()
         return process_group
 
+    @contextlib.contextmanager
+    def links(self) -> Iterator[Links]:
+        """Yields plain connections, which are interrupted with this group."""
+        with self._lock:
+            self.check()
+            links = self._links = Links(self._transport)
+        with contextlib.closing(links):
+            yield links
+
     def all_ranks(self) -> Communicator | None:
         """Under a mesh few scripts need it, so it forms when all ranks first ask."""
         if self.place.size > 1 and self._all_ranks is None:
@@ -217,6 +229,8 @@ class Group:
             self._sync_votes.interrupt()
             for process_group in self._process_groups:
                 process_group.interrupt()
+            if self._links:
+                self._links.interrupt()
         self._transport.wake()
 
     def close(self) -> bool:

@@ -1,6 +1,7 @@
-"""Copies tensors from a donor to joiners, who receive into the host's memory.
+"""Where a joiner's copy of the tensors arrives, and how one donor broadcasts it to many joiners.
 
-A GPU may have no room for a second copy of the state, so there it passes through one small buffer.
+A GPU may have no room for a second copy of the state. So the copy arrives in the host's memory, and a
+broadcast between GPUs passes through one small buffer.
 """
 
 import itertools
@@ -103,26 +104,37 @@ class Scratch:
         self._ready.clear()
 
 
-def receive(communicator: Communicator, specs: Sequence[Spec], scratch: Scratch) -> list[Tensor]:
-    """Returns only a complete copy."""
-    device, sizes = communicator.device, [_size(spec) for spec in specs]
-    small = [size for size in sizes if size <= SMALL_BYTES]
-    packed = torch.empty(sum(small), dtype=torch.uint8, device="cpu")
-    large = scratch.take([size for size in sizes if size > SMALL_BYTES])
-    messages = [message for message in (packed, *large) if len(message)]
+def blocks_for(specs: Sequence[Spec], scratch: Scratch) -> list[Tensor]:
+    """Returns room for each tensor's bytes."""
+    sizes = [_size(spec) for spec in specs]
+    large = iter(scratch.take([size for size in sizes if size > SMALL_BYTES]))
+    return [
+        next(large) if size > SMALL_BYTES else torch.empty(size, dtype=torch.uint8, device="cpu")
+        for size in sizes
+    ]
+
+
+def receive(communicator: Communicator, blocks: Sequence[Tensor]) -> None:
+    """Returns only once every block is full."""
+    small = [block for block in blocks if 0 < len(block) <= SMALL_BYTES]
+    packed = torch.empty(sum(map(len, small)), dtype=torch.uint8, device="cpu")
+    messages = [*([packed] if small else []), *(block for block in blocks if len(block) > SMALL_BYTES)]
     works = [] if is_staged(communicator) else [communicator.broadcast(message) for message in messages]
     failpoints.reach("receiving")
     communicator.wait(works)
     for message in messages if is_staged(communicator) else ():
         for part in message.split(STAGE_BYTES):
-            stage = torch.empty_like(part, device=device)
+            stage = torch.empty_like(part, device=communicator.device)
             communicator.wait([communicator.broadcast(stage)])
             part.copy_(stage)
-    small_raws, large_raws = iter(packed.split(small) if small else ()), iter(large)
+    for block, raw in zip(small, packed.split(list(map(len, small))) if small else (), strict=True):
+        block.copy_(raw)
+
+
+def as_tensors(blocks: Sequence[Tensor], specs: Sequence[Spec], device: torch.device) -> list[Tensor]:
     tensors = []
-    for (dtype_name, shape, on_device), size in zip(specs, sizes, strict=True):
-        raw = next(large_raws) if size > SMALL_BYTES else next(small_raws).clone()
+    for raw, (dtype_name, shape, on_device) in zip(blocks, specs, strict=True):
         dtype = getattr(torch, dtype_name)
-        tensor = raw.view(dtype).view(shape) if size else raw.new_empty(shape, dtype=dtype)
+        tensor = raw.view(dtype).view(shape) if len(raw) else raw.new_empty(shape, dtype=dtype)
         tensors.append(tensor.to(device) if on_device else tensor)
     return tensors
