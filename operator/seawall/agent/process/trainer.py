@@ -156,9 +156,13 @@ class Trainer:
         asyncio.get_running_loop().call_later(TEARDOWN_SECONDS, self._signal, signal.SIGKILL)
 
     def stop(self, reason: str, *, grace_seconds: float = 0) -> None:
-        """A process that has reported its exit is ending already, and may still be printing why."""
+        """A process that has reported its exit is ending already, and may still be printing why.
+
+        A victim of another's loss has no more to say, and its interpreter's teardown would delay its restart.
+        """
         number = signal.SIGTERM if grace_seconds else signal.SIGKILL
-        if self.running and not self.exit and self._stop not in (number, signal.SIGKILL):
+        is_ending = self.exit and self.exit.kind is not ExitKind.VICTIM
+        if self.running and not is_ending and self._stop not in (number, signal.SIGKILL):
             log.info("Stopping local rank %d, since %s.", self.local_rank, reason)
             self._stop = number
             self._signal(number)
