@@ -53,11 +53,11 @@ MEASURES = {
 RATIOS = (
     ("Worker killed: torchrun / Seawall", "kill", "torchrun", "seawall", "at least", 20),
     ("Worker killed: torchft / Seawall", "kill", "torchft", "seawall", "at least", 1.5),
-    ("Worker killed: Seawall / floor", "kill", "seawall", "floor", "at most", 2),
-    ("Healthy step: Seawall / DDP", "step", "seawall", "ddp", "at most", 1.03),
-    ("Short healthy step: Seawall / DDP", "short", "seawall", "ddp", None, None),
+    ("Worker killed: Seawall / floor", "kill", "seawall", "floor", "at most", 1.2),
+    ("Healthy step: Seawall / DDP", "step", "seawall", "ddp", "at most", 1.02),
+    ("Short healthy step: Seawall / DDP", "short", "seawall", "ddp", "at most", 1.08),
     ("Notice: extra pause / one step", "notice", "seawall", "one step", "under", 1),
-    ("Join: extra pause / one broadcast", "join", "seawall", "broadcast", "at most", 1.5),
+    ("Join: extra pause / one broadcast", "join", "seawall", "broadcast", "at most", 1.2),
     ("Plain script: torchrun / Seawall", "plain", "torchrun", "seawall", "at least", 4),
 )
 
@@ -102,16 +102,8 @@ def verdicts(samples: Samples) -> Iterator[Verdict]:
     for title, section, above, below, relation, bound in RATIOS:
         if section in samples:
             ratio = median(samples[section][above]) / median(samples[section][below])
-            if bound is None:
-                yield Verdict(title, f"{ratio:.3g}", "none", None)
-            else:
-                met = {"at least": ratio >= bound, "at most": ratio <= bound, "under": ratio < bound}
-                yield Verdict(
-                    title,
-                    f"{ratio:.3f}" if ratio < 2 else f"{ratio:.1f}",
-                    f"{relation} {bound}",
-                    met[relation],
-                )
+            met = {"at least": ratio >= bound, "at most": ratio <= bound, "under": ratio < bound}[relation]
+            yield Verdict(title, f"{ratio:.3f}" if ratio < 2 else f"{ratio:.1f}", f"{relation} {bound}", met)
     for title, section, series in (("Worker killed", "kill", "worker"), ("Plain script", "plain", "trainer")):
         if section in samples and "cold" in samples:
             ratio = median(samples["cold"][series]) / median(samples[section]["seawall"])
@@ -134,13 +126,13 @@ def verdicts(samples: Samples) -> Iterator[Verdict]:
 def of_checkpoints(comparison: Mapping[str, Any]) -> Iterator[Verdict]:
     stalls, transfers = comparison["stall_seconds"], comparison["transfer_seconds"]
     for title, ours, theirs, most in (
-        ("stall / memory copy", "seawall", "memory copy", 1.3),
+        ("stall / memory copy", "seawall", "memory copy", 1.2),
         ("the same without the check for NaN", "seawall, without the check for NaN", "memory copy", None),
         ("stall / dcp.async_save", "seawall", "dcp.async_save", 0.5),
     ):
         ratio = stalls[ours] / stalls[theirs]
         yield Verdict(title, f"{ratio:.2f}", f"at most {most}" if most else "none", most and ratio <= most)
-    for ours, raw in (("upload", "raw upload"), ("restore", "raw download")):
+    for ours, raw, least in (("upload", "raw upload", 0.7), ("restore", "raw download", 0.75)):
         best = min(seconds for name, seconds in transfers.items() if name.startswith(raw))
         ratio = best / transfers[f"seawall {ours}"]
-        yield Verdict(f"{ours} rate / best raw", f"{ratio:.2f}", "at least 0.7", ratio >= 0.7)
+        yield Verdict(f"{ours} rate / best raw", f"{ratio:.2f}", f"at least {least}", ratio >= least)
