@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from seawall.coordinator.report import Activity, Standing
 from seawall.protocol.terms import Action, Cause
 from tests.support.crew import NO_RETRIES, script
@@ -85,6 +87,52 @@ def test_a_notice_that_comes_after_the_leavers_vote_is_saved(crew):
     job.journal.set("go")
     job.trains(1)
     assert job.until(lambda: job.report.record.commit, "a save", 20).step == 5
+    job.assert_exact(job.finish())
+
+
+def relieve_rank_1_in_step_5(crew):
+    """Both ranks know of the roster without it by the time that they vote."""
+    crew.journal.arm("wait", "stepped", step=5, rank=1, flag="go")
+    job = crew(LOOP, min_workers=2, max_workers=2, checkpoint={"interval_seconds": 3600}, **NO_RETRIES)
+    job.until(lambda: job.journal.entries("trap") and len(job.active) == 2, "the pause")
+    job.go_on_without_replacements()
+    stayer, leaver = job.active
+    job.notice(leaver)
+    job.until(lambda: len(job.active) == 1, "a new roster")
+    return job, stayer, leaver
+
+
+def test_the_others_train_on_while_the_leaver_writes_the_save_for_its_notice(crew):
+    job, stayer, leaver = relieve_rank_1_in_step_5(crew)
+    job.journal.arm("wait", "before a save", pod=leaver, flag="save")
+    job.journal.set("go")
+    job.trains(1)
+    assert not job.report.record.commit
+    job.journal.set("save")
+    assert job.until(lambda: job.report.record.commit, "a save").step == 5
+    assert ["Took a snapshot" in job.log(pod) for pod in (stayer, leaver)] == [False, True]
+    job.assert_exact(job.finish())
+
+
+def test_a_save_that_was_left_to_a_leaver_is_made_again_before_the_others_leave(crew):
+    job, stayer, leaver = relieve_rank_1_in_step_5(crew)
+    job.journal.arm("hang", "before a save", pod=leaver)
+    job.journal.arm("wait", "connected", pod=stayer, flag="noticed")
+    job.journal.set("go")
+    job.until(lambda: len(job.journal.entries("trap")) == 3, "the hang and the new group")
+    job.notice(stayer)
+    job.until(lambda: len(job.causes) == 2, "the second notice")
+    job.journal.set("noticed")
+    assert job.until(lambda: job.report.record.commit, "a save").step == job.journal.last_step() == 5
+
+
+@pytest.mark.long
+def test_a_save_that_a_leaver_never_finishes_is_made_by_the_others(crew):
+    job, stayer, leaver = relieve_rank_1_in_step_5(crew)
+    job.journal.arm("hang", "before a save", pod=leaver)
+    job.journal.set("go")
+    assert job.until(lambda: job.report.record.commit, "a save").step > 5
+    assert "a writer of the last save may have been lost" in job.log(stayer)
     job.assert_exact(job.finish())
 
 

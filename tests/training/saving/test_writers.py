@@ -26,6 +26,10 @@ def test_each_share_has_one_writer_that_holds_it(ranks, leaving, expected):
     assert writers.of_sharded(ranks, 4, leaving) == expected
 
 
+def test_only_whole_replicas_can_write_a_save_by_themselves():
+    assert writers.whole_replicas({7, 1, 2, 6, 3}, 2) == (2, 3, 6, 7)
+
+
 def members(nodes):
     """Each letter is a pod of two ranks on that node."""
     pods = [RankInfo(f"w{n}", node, Peer("", n, "")) for n, node in enumerate(nodes)]

@@ -66,11 +66,13 @@ def assemble(
     if membership.regroups and agent.roster.world_size:  # The job is running already.
         healer.expect_a_copy()
     restarts = not membership.replica.regroups
-    saver = Saver(state, checkpoints, settings.checkpoint, assignment, sync.sync_group, meter, restarts)
+    store, grace_seconds = settings.checkpoint, settings.grace_seconds
+    saver = Saver(state, checkpoints, store, assignment, sync.sync_group, meter, restarts, grace_seconds)
     if tables:
         saver.divide_tables = tables.partitions.choose_writers
     output = LeaderOutput(agent, meter, lambda: state.step)
     membership.on_settled.append(output.follow)
+    membership.before_script.append(output.await_files)
     sync.attach(membership, state.tracked)
     return StepLoop(
         membership,

@@ -8,21 +8,20 @@ each reaches a true state, and the next roster keeps one.
 import contextlib
 import itertools
 import json
-import socket
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from seawall.protocol import wire
 from seawall.protocol.local import TrainerAssignment
-from seawall.protocol.snapshots import ListValues, Peer, PeerGreeting, PostValue, ValuesListed
+from seawall.protocol.snapshots import ListValues, Peer, PostValue, ValuesListed
 from seawall.training.comm.process_group import Transport
 from seawall.training.data.order import derive
 from seawall.training.errors import Interrupted
 from seawall.training.membership.agent_client import AgentClient
 from seawall.training.membership.group import Group, RankInfo
+from seawall.training.membership.peers import ask
 
 UNJUDGED_SECONDS = 3.0  # without a coordinator, or on notice
 OVERDUE_SECONDS = 30.0  # with one: a new coordinator waits for its agents before it judges
@@ -62,13 +61,7 @@ class AgentRendezvous:
 
 
 def _ask(peer: Peer, request: object) -> dict[str, str]:
-    try:
-        with socket.create_connection((peer.host, peer.port), ANSWER_SECONDS) as connection:
-            connection.sendall(wire.encode(PeerGreeting(peer.token)) + wire.encode(request))
-            with connection.makefile("rb") as stream:
-                reply = wire.receive_blocking(stream)
-    except (OSError, EOFError, wire.ProtocolError) as error:
-        raise Interrupted(f"the agent at {peer.host} did not answer: {error}") from None
+    reply = ask(peer, request, timeout_seconds=ANSWER_SECONDS)
     if not isinstance(reply, ValuesListed):
         raise Interrupted(f"the agent at {peer.host} is busy")
     return reply.values

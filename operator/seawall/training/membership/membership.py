@@ -91,6 +91,8 @@ class Membership:
         self._valid_in: set[tuple[int, int]] = set()  # groups since then that found its state to be the job's
         self._relayed: str | None = None  # a tally that this rank had missed
         self.on_settled: list[Callable[[Group], None]] = []  # called once a new group holds the state
+        # These follow, before the script goes on. They are told whether an action was attempted in between.
+        self.before_script: list[Callable[[bool], None]] = []
         agent.listeners.append(self._on_assignment)
         can_save = replica.regroups and info.settings.checkpoint is not None
         self._interim = InterimGroups(agent, lambda: self.group) if can_save else None
@@ -113,6 +115,7 @@ class Membership:
                 self._settle(self.current, between_steps=True)
         except Interrupted as error:
             self.give_up(self.current, error)
+        self._return_to_script(attempted=False)
 
     def agree(self, what: str, attempt: Callable[[Group], B], *, in_sync_group: bool = False) -> B:
         """Runs `attempt`, in as many groups as it takes, until the vote on its ballot has passed.
@@ -120,6 +123,13 @@ class Membership:
         `what` names the action in errors and must be the same on all ranks. When this returns the tally, the
         last call of `attempt` on this rank is the one that the tally counts.
         """
+        first = self.current.key
+        tally = self._agree(what, attempt, in_sync_group=in_sync_group)
+        if self.current.key != first:
+            self._return_to_script(attempted=True)
+        return tally
+
+    def _agree(self, what: str, attempt: Callable[[Group], B], *, in_sync_group: bool) -> B:
         in_sync_group = in_sync_group and not self._topology.exact
         position = self._sync_position if in_sync_group else self.position
         while True:
@@ -139,7 +149,7 @@ class Membership:
                 position.advance(tally)
                 failpoints.reach(f"after the vote on {what}")
                 return tally
-            self.regroup(between_steps=what == BETWEEN_STEPS)
+            self._regroup(between_steps=what == BETWEEN_STEPS)
             if self._relayed is not None:  # By rule 3 this rank has cast a ballot in that very vote.
                 log.info("The vote on %s had passed on another rank, so its tally is used here too.", what)
                 tally, self._relayed = type(ballot)().merge(json.loads(self._relayed)), None
@@ -199,6 +209,15 @@ class Membership:
 
     def regroup(self, *, between_steps: bool) -> None:
         """Returns as a member of a newer roster, holding the state."""
+        self._regroup(between_steps=between_steps)
+        self._return_to_script(attempted=False)
+
+    def _return_to_script(self, *, attempted: bool) -> None:
+        with self.meter.waiting():
+            for listener in self.before_script:
+                listener(attempted)
+
+    def _regroup(self, *, between_steps: bool) -> None:
         while True:
             if self.group:
                 self.group.abandon()

@@ -42,9 +42,10 @@ class LeaderOutput:
         self._handover: Handover | None = None
         self._restored: Restored | None = None
         self._look_again_at: float | None = None  # It is set while files are yet to arrive.
+        self._awaited_until: float | None = None  # It is set while the script is to wait for them.
 
     def follow(self, group: Group) -> None:
-        """Call it once a new group holds the state, and before the script runs again."""
+        """Call it once a new group holds the state. A new leader's agent begins to fetch the files."""
         restored, handover, led = self._agent.status.restored, self._handover, self._leads
         restarted = restored != self._restored
         self._roster, self._leader, self._handover = group.number, group.members[0].agent, None
@@ -53,14 +54,24 @@ class LeaderOutput:
             self._look_again_at = None
         elif restarted or not led:
             self._writers.flush()
-            progress = self._ask(RestoreOutput(group.number, self._steps_done(), restarted, handover))
-            deadline = time.monotonic() + self._patience_seconds(restarted=restarted)
-            while time.monotonic() < deadline and not (
-                progress.restored or progress.stalled or self._agent.assignment.noticed
-            ):
-                progress = self._ask(AwaitOutput(script_ran=False, seconds=_POLL_SECONDS))
-            if not progress.restored:
+            if not self._ask(RestoreOutput(group.number, self._steps_done(), restarted, handover)).restored:
+                self._awaited_until = time.monotonic() + self._patience_seconds(restarted=restarted)
+
+    def await_files(self, attempted: bool) -> None:
+        """Call it before the script goes on. `attempted` says that its loss function may have run."""
+        deadline, self._awaited_until = self._awaited_until, None
+        if deadline is None or self._look_again_at is None:
+            return
+        if attempted:
+            self._writers.flush()
+        while True:
+            hurried = self._agent.assignment.noticed or time.monotonic() > deadline
+            progress = self._ask(AwaitOutput(script_ran=attempted, seconds=0 if hurried else _POLL_SECONDS))
+            if progress.restored:
+                return
+            if hurried or progress.stalled:
                 log.warning("Training on while the files of job.output_dir are still to come from the store.")
+                return
 
     def sync(self, *, hurried: bool = False) -> None:
         """Call it before each save. It returns as soon as the agent has its own copy of what has changed."""

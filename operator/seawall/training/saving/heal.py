@@ -39,7 +39,7 @@ class _Offer:
     tree: Any
     specs: Any
     layouts: Any
-    twins: list[int | None]  # each tensor's place among those of the helpers
+    twins: tuple[int | None, ...]  # each tensor's place among those of the helpers
     position: DataPosition
     micro_batch_size: int | None
     device_kind: str | None
@@ -132,7 +132,7 @@ class Healer:
             encoded.tree,
             transfer.describe(encoded, state.tracked, group.device),
             layouts.describe(encoded.tensors),
-            [places.get(codec.identity(each)) for each in tensors],
+            tuple(places.get(codec.identity(each)) for each in tensors),
             state.position,
             state.micro_batch_size,
             self._verifier.comparable_kind,
@@ -169,7 +169,7 @@ class Healer:
     def _broadcast(
         self, group: Group, party: Party, gift: _Gift, tally: _HealBallot, *, everyone: bool
     ) -> _Copy | None:
-        """Unless the party is `everyone`, it gets a group of its own: other holders have no room for a copy."""
+        """Unless the party is `everyone`, it gets its own group: other holders have no room for a copy."""
         first, copy = party.donors[0], None
         own = None if everyone else group.form("handover", [first, *party.joiners])
         communicator = own or group.everyone

@@ -25,7 +25,7 @@ class Party:
         return replace(self, donors=[first, *same])
 
     def takes_stripes(self, size_bytes: int, *, on_gpus: bool) -> bool:
-        """Stripes serve while no donor sends more than one copy, which is the least that a broadcast takes."""
+        """Stripes serve while no donor sends more than one copy, the least that a broadcast takes."""
         count = len(self.joiners)
         return count <= len(self.donors) and not (on_gpus and count * size_bytes > MOST_STRIPED_GPU_BYTES)
 

@@ -1,5 +1,6 @@
 """Chooses which ranks write a save, and which pod mirrors each one's share. Nothing here does I/O."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 from seawall.protocol.snapshots import Peer
@@ -22,6 +23,12 @@ def of_sharded(ranks: Sequence[int], replica_size: int, leaving: Collection[int]
     broken = {rank - rank % replica_size for rank in leaving}
     staying = [first for first in firsts if first not in broken] or firsts
     return [staying[share % len(staying)] + share for share in range(replica_size)]
+
+
+def whole_replicas(ranks: Collection[int], replica_size: int) -> tuple[int, ...]:
+    """Returns those of `ranks` whose mates are all among them too."""
+    counts = Counter(rank // replica_size for rank in ranks)
+    return tuple(sorted(rank for rank in ranks if counts[rank // replica_size] == replica_size))
 
 
 def mirror_for(rank: int, members: Sequence[RankInfo], leaving: Collection[int]) -> Peer | None:
