@@ -20,6 +20,11 @@ ON_THE_SECOND_SANDBOX = ("tests/jobs/", "tests/telemetry/")
 FORK_SERVERS = ("examples_server", "huggingface_server", "lightning_server")
 
 
+def pytest_configure(config):
+    """xdist would begin with the groups that have most tests, and so end with the slowest single ones."""
+    config.option.loadscopereorder = False
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """What is imported stays, so searching it for garbage would only take time."""
@@ -39,7 +44,11 @@ def small_heap():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """In a parallel run, the tests that share something slow to start stay in one process."""
+    """In a parallel run, the tests that share something slow to start stay in one process.
+
+    Those on a sandbox take longest, so they go first.
+    """
+    items.sort(key=lambda item: not item.get_closest_marker("sandbox"))
     for item in items:
         if item.get_closest_marker("sandbox"):
             second = item.nodeid.startswith(ON_THE_SECOND_SANDBOX)

@@ -4,6 +4,7 @@ The server reads a line of JSON for each request on its stdin, a socket, and end
 """
 
 import functools
+import gc
 import json
 import os
 import signal
@@ -71,6 +72,7 @@ def _serve():
 if __name__ == "__main__":
     from seawall.agent.main import main
 
+    gc.freeze()  # Each child's collector would copy the pages that it visits.
     request = _serve()
     log = os.open(request["log"], os.O_WRONLY | os.O_APPEND)
     for target, source in enumerate((os.open(os.devnull, os.O_RDONLY), log, log)):
