@@ -57,11 +57,13 @@ $(OLDEST)/.installed: pyproject.toml constraints-oldest.txt
 test-oldest: $(OLDEST)/.installed ## Run the library's and the adapters' tests on the oldest supported versions
 	$(OLDEST)/bin/pytest $(OLDEST_TESTS)
 
-bench: setup ## Measure checkpoints, recovery and the adapters against their peers, and update docs/benchmarks.md
+bench: setup ## Measure goodput, recovery, steps and checkpoints against their peers, and update docs/benchmarks.md
 	$(BIN)/python -m benchmarks.checkpoints
+	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.frameworks
 	$(BIN)/python -m benchmarks.sharded
+	$(BIN)/python -m benchmarks.goodput
 
 bench-sync: setup ## Compare the sync strategies across a slow link, and update docs/sync.md
 	$(BIN)/python -m benchmarks.sync
