@@ -23,7 +23,7 @@ from benchmarks.crew import Crew, Stalled
 from benchmarks.recovery import conditions
 from benchmarks.scripts.terms import WIDTH, WORKERS
 from benchmarks.targets import Verdict, duration
-from benchmarks.trials import STEPS_PER_TRIAL
+from benchmarks.trials import STEPS_PER_TURN
 from seawall.agent.pod import FORK_SERVER
 from seawall.kube.rest import RequestError
 from seawall.sandbox.cluster import Sandbox
@@ -90,7 +90,7 @@ def measure(trials: int, directory: Path) -> Samples:
             stock.assemble()
             crews = dict(zip(COMPARISONS["step"][1:3], (trainer, stock), strict=True))
             for _, name, crew in in_turns(crews, trials * STEP_TRIALS_PER_KILL, deadlines["step"]):
-                samples["step"][name].append(crew.step_seconds(STEPS_PER_TRIAL["step"]))
+                samples["step"][name].append(crew.step_seconds(2 * STEPS_PER_TURN["step"]))
         loop = keep(jobs.ElasticJob(directory, sandbox, fork_server, WIDTH))
         elastic = dict(zip(COMPARISONS["kill"][1:3], (trainer, loop), strict=True))
         for trial, name, job in in_turns(elastic, trials, deadlines["kill"]):

@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import signal
+import statistics
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -16,7 +17,8 @@ from benchmarks.measures import Recovery
 from benchmarks.scripts.terms import SHORT_WIDTH, WIDTH, WORKERS
 from seawall.sandbox.cluster import Sandbox
 
-STEPS_PER_TRIAL = {"step": 8, "short": 40}
+STEPS_PER_TURN = {"step": 4, "short": 20}
+TURNS_PER_TRIAL = 4
 
 
 class Closable(Protocol):
@@ -24,6 +26,17 @@ class Closable(Protocol):
 
 
 C = TypeVar("C", bound=Closable)
+
+
+def healthy_steps(crews: Mapping[str, Crew], steps: int, trial: int) -> dict[str, float]:
+    """A machine's speed drifts within seconds, so one trial has several short turns, there and back."""
+    names, seconds = deque(crews), defaultdict(list)
+    names.rotate(trial)
+    for _ in range(TURNS_PER_TRIAL):
+        for name in names:
+            seconds[name].append(crews[name].step_seconds(steps))
+        names.reverse()
+    return {name: statistics.mean(each) for name, each in seconds.items()}
 
 
 class Trials:
@@ -79,10 +92,10 @@ class Trials:
     def run(self, trials: int, after_each: Callable[[str, int], None]) -> None:
         if needs_torchft(self._sections):
             _ = self._zygote  # it imports while Seawall's first pods start
-        for section in STEPS_PER_TRIAL:
+        for section in STEPS_PER_TURN:
             if section in self._sections:
                 self._healthy_steps(section, trials, after_each)
-        for trial in range(trials if set(self._sections) - set(STEPS_PER_TRIAL) else 0):
+        for trial in range(trials if set(self._sections) - set(STEPS_PER_TURN) else 0):
             self._seawall_faults(trial)
             self._other_faults(trial)
             after_each("faults", trial)
@@ -103,10 +116,9 @@ class Trials:
                 crews = {"seawall": briefly(job)}
                 crews["torchft"] = briefly(peers.Torchft(directory, self._zygote, SHORT_WIDTH))
                 crews["ddp"] = briefly(peers.Ddp(directory, self._zygote, SHORT_WIDTH))
-            turns = list(crews.items())
             for trial in range(trials):
-                for name, crew in turns[trial % 3 :] + turns[: trial % 3]:
-                    self.samples[section][name].append(crew.step_seconds(STEPS_PER_TRIAL[section]))
+                for name, seconds in healthy_steps(crews, STEPS_PER_TURN[section], trial).items():
+                    self.samples[section][name].append(seconds)
                 after_each(section, trial)
 
     def _note(self, section: str, name: str, recovery: Recovery, rank: int | None = None) -> None:

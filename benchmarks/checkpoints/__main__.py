@@ -5,6 +5,7 @@ import contextlib
 import datetime
 import json
 import platform
+import random
 import signal
 import statistics
 import sys
@@ -34,11 +35,12 @@ def say(text: str) -> None:
 
 
 def take_turns(job: Job, turns: contenders.Contenders, rounds: int) -> dict[str, list[float]]:
-    samples = defaultdict(list)
+    """After the first round the order is random, since one contender's aftermath can slow the next."""
+    samples, names, chance = defaultdict(list), list(turns), random.Random(0)
     for number in range(1, rounds + 1):
-        for name, contender in turns.items():
+        for name in names if number == 1 else chance.sample(names, len(names)):
             wake_free_memory(job.size_bytes)
-            samples[name].append(round(contender(), 6))
+            samples[name].append(round(turns[name](), 6))
             say(
                 f"{job.size_bytes / MB:.0f} MB, round {number} of {rounds}: {name}, {samples[name][-1]:.3f} s"
             )

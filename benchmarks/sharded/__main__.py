@@ -17,8 +17,6 @@ from seawall.sandbox.cluster import Sandbox
 RESULTS = report.RECOVERY.with_name("sharded.json")
 SECTIONS = ("screen", "step", "kill", "memory", "lone")
 TRIALS = 10
-# No trial of a section begins later than this many seconds into the run, which so ends within six minutes.
-LAST_START_SECONDS = {"screen": 45, "step": 95, "kill": 190, "lone": 325}
 
 
 def measure(sections: list[str], count: int, width: int, directory: Path, output: Path) -> None:
@@ -36,8 +34,6 @@ def measure(sections: list[str], count: int, width: int, directory: Path, output
             report.write(results, output)
             seconds = time.monotonic() - started
             print(f"{seconds:5.0f} s  {section}: trial {trial + 1} of {count}", flush=True)
-            if seconds > LAST_START_SECONDS[section] * max(1, count / TRIALS):
-                return
 
     with contextlib.ExitStack() as stack:
         modules += ["torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict"]
@@ -52,7 +48,7 @@ def measure(sections: list[str], count: int, width: int, directory: Path, output
 
 def main() -> None:
     parser = command.parser("benchmarks.sharded", __doc__, RESULTS, SECTIONS)
-    parser.add_argument("--trials", type=int, default=TRIALS, help="fewer are run if time runs out")
+    parser.add_argument("--trials", type=int, default=TRIALS)
     parser.add_argument("--width", type=int, default=WIDTH, help="of the model's layers")
     options = parser.parse_args()
     if min(options.trials, options.width) < 1:

@@ -11,7 +11,7 @@ from benchmarks import jobs, peers
 from benchmarks.measures import Recovery
 from benchmarks.scripts.terms import WORKERS
 from benchmarks.sharded import contenders
-from benchmarks.trials import STEPS_PER_TRIAL, C
+from benchmarks.trials import STEPS_PER_TURN, C, healthy_steps
 from seawall.sandbox.cluster import Sandbox
 
 SEED = 0
@@ -70,8 +70,9 @@ class Trials:
         if "step" in sections:
             with contextlib.closing(contenders.Hsdp(*self._peer)) as hsdp:
                 for trial in self._turns("step"):
-                    for name, crew in (("seawall", job), ("hsdp", hsdp))[:: -1 if trial % 2 else 1]:
-                        self.samples["step"][name].append(crew.step_seconds(STEPS_PER_TRIAL["step"]))
+                    crews = {"seawall": job, "hsdp": hsdp}
+                    for name, seconds in healthy_steps(crews, STEPS_PER_TURN["step"], trial).items():
+                        self.samples["step"][name].append(seconds)
         if "kill" in sections:
             replicated = self._keep(jobs.ElasticJob(*self._job, self._width))
             torchft = self._keep(contenders.ShardedTorchft(*self._peer))
