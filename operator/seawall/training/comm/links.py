@@ -133,5 +133,7 @@ class Links:
     def close(self) -> None:
         self.interrupt()
         with self._lock:
-            for each in (*self._links, *self._sockets):
-                each.close()
+            for link in self._links:
+                link.close()
+            for connection in self._sockets:
+                connection.close()

@@ -110,7 +110,8 @@ class Healer:
             elif joins:
                 copy = self._take_stripes(group, party, links, tally)
             else:
-                return _give_stripe(links, gift, len(party.joiners))
+                _give_stripe(links, gift, len(party.joiners))
+                return None
         if copy is None:
             return None
         self._load(*copy, group, tally)
