@@ -91,6 +91,9 @@ class Backward(abc.ABC, Generic[R]):
     def _pass(self, call: Call, batch: Any, part: range) -> None:
         """Adds a micro-batch's gradient, times `_scale`, to the parameters'."""
 
+    def keep_company(self, run_backward: Callable[[], object]) -> None:
+        """Runs the backward pass of a micro-batch that counts for nothing, only if mates need it there."""
+
     def _scale(self, call: Call) -> float:
         """Returns the factor between the gradient that the passes leave and that of the summed loss."""
         return 1.0 if call.request.runs_backward else 1 / self.batches.order.size(call.step)

@@ -160,6 +160,10 @@ class ReplicaBackward(Backward[ShardReducer]):
         with self._gradients.discarding() if weight is None else contextlib.nullcontext():
             self._backward(call, loss, only_chosen=call.chosen and not self._wrapped)
 
+    def keep_company(self, run_backward: Callable[[], object]) -> None:
+        with self._gradients.discarding():
+            run_backward()
+
     def _scale(self, call: Call) -> float:
         return 1 / self.parallelism.data_size if call.request.runs_backward else super()._scale(call)
 

@@ -80,6 +80,18 @@ class ParallelLoss(Sharding, Plain):
             super().backward(*args, **kwargs)
 
 
+class Padded(Sharding, Plain):
+    """A micro-batch of one ignored sample has a mean of 0/0, and `backward` is the script's own."""
+
+    def training_step(self, batch):
+        x, y = batch
+        losses, mask = nn.functional.cross_entropy(self(x), y, reduction="none"), y != 0
+        return {"loss": (losses * mask).sum() / mask.sum(), "loss_weight": int(mask.sum())}
+
+    def backward(self, loss):
+        loss.backward()
+
+
 class Average(pl.Callback):
     """It holds shards, and puts them in at the end."""
 
@@ -99,6 +111,7 @@ class Average(pl.Callback):
 CASES = {
     "logging": lambda: Case(Logging(), {"gradient_clip_val": 0.3}),
     "averaging": lambda: Case(Logging(), {"callbacks": [Average()], "gradient_clip_val": 0.3}),
+    "padded": lambda: Case(Padded(), loader={"micro_batch": 1}),
     "parallel_loss": lambda: Case(
         ParallelLoss(), {"gradient_clip_val": 0.05, "gradient_clip_algorithm": "value"}
     ),

@@ -89,6 +89,12 @@ def test_a_loss_on_sharded_logits(start):
 
 
 @long
+def test_a_micro_batch_without_weight_adds_nothing_through_the_scripts_own_backward(start):
+    job = lose_the_leader_and_heal(start, "padded", {"sizes": (2, 1)})
+    assert distance(job.result()["weights"], stock("padded")[1]["weights"]) < TOLERANCE
+
+
+@long
 def test_a_lone_replica_resumes_at_another_size_with_a_callbacks_shards(start):
     traps = [("save", "stepped", {"step": 7}), hold(8, "batch")]
     rules = {"min_workers": 2, "max_workers": 2, "checkpoint": {"interval_seconds": 0.01}}
@@ -166,3 +172,8 @@ def test_a_plain_join_finds_the_job_afterwards_and_is_refused_beforehand(alone):
     seawall.join()
     with pytest.raises(seawall.Misuse, match=r'seawall.join\(mesh={"dp": -1, "tp": 1}\)'):
         Trainer(strategy=Strategy())
+
+
+def test_a_micro_batch_without_weight_adds_nothing_in_one_process(alone):
+    trainer = CASES["padded"]().fit([].append, stock=False, strategy=Strategy())
+    assert distance(problem.outcome(trainer)["weights"], stock("padded")[1]["weights"]) < TOLERANCE

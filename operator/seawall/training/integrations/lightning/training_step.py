@@ -66,8 +66,10 @@ class TrainingStep:
             mean, weight = misuse.mean_and_weight(
                 loss_of(batch), len(step.gradients.part_in_hand), "training_step"
             )
-            total = mean * weight if weight else mean.nan_to_num() * 0
-            self._recorder.module.backward(total)
+            if not weight:
+                step.gradients.keep_company(lambda: self._recorder.module.backward(mean * 0))
+                return 0.0, 0
+            self._recorder.module.backward(total := mean * weight)
             return total, weight
 
         while True:
