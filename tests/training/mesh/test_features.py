@@ -127,10 +127,10 @@ def test_a_new_replica_gets_the_outer_state_of_diloco(replicas):
 def test_the_whole_replica_saves_when_no_coordinator_answers_a_loss(replicas):
     job = replicas("fsdp", sharded("fsdp", pause=0.05), checkpoint={}, **BOTH_AT_ONCE)
     job.trains(4)
-    survivor, victim = job.active[2], job.active[0]
+    victim, _, *survivors = job.active
     job.stop_coordinator()
     job.kill(victim)
-    job.until(lambda: "Committed" in job.log(survivor), "the survivors' save")
+    job.until(lambda: any("Committed" in job.log(each) for each in survivors), "the survivors' save")
     job.start_coordinator()
     job.trains(4)
     assert_exact(job.finish())
