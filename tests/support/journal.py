@@ -74,8 +74,13 @@ class Journal:
                 )
             yield trap
 
-    def set(self, flag):
-        (self.directory / flag).touch()
+    def set(self, flag, *, roster=0):
+        """A trap that waits for the flag also waits until its process has heard of that roster."""
+        (draft := self.directory / f"{flag}.draft").write_text(str(roster))
+        draft.replace(self.directory / flag)
+
+    def roster_of(self, flag):
+        return int((self.directory / flag).read_text() or 0)
 
     def is_set(self, flag):
         return (self.directory / flag).exists()

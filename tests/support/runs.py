@@ -51,7 +51,8 @@ def hold(step):
 def held(job, step, seconds=SECONDS):
     job.until(lambda: job.journal.entries("trap", action="wait", step=step), f"step {step}", seconds)
     yield
-    job.journal.set(f"after-{step}")
+    roster = _state(job).roster
+    job.journal.set(f"after-{step}", roster=roster.number if roster else 0)
 
 
 def await_roster(job, workers, seconds=SECONDS):

@@ -91,6 +91,8 @@ class Traps:
         with self.job.busy(600):
             while not self.journal.is_set(trap["flag"]):
                 time.sleep(0.01)
+            if roster := self.journal.roster_of(trap["flag"]):
+                self.job._agent.wait(lambda: self.job._agent.roster.number >= roster)
 
     def delay(self, trap):
         time.sleep(trap.get("seconds", 0) + trap.get("seconds_per_sample", 0) * trap["samples"])
