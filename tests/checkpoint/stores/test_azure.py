@@ -44,7 +44,14 @@ def install():
     with (prefix / ".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (prefix / ".complete").exists():
-            quiet = ["--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier"]
+            shutil.rmtree(prefix / "node_modules", ignore_errors=True)  # npm keeps a half-unpacked package.
+            quiet = [
+                "--ignore-scripts",
+                "--no-audit",
+                "--no-fund",
+                "--no-update-notifier",
+                "--no-package-lock",
+            ]
             subprocess.run(["npm", "install", "--prefix", prefix, *quiet, f"azurite@{VERSION}"], check=True)
             (prefix / ".complete").touch()
     return prefix / "node_modules/.bin/azurite-blob"
