@@ -186,3 +186,16 @@ job.track(stuck=Stuck())
     assert (
         f"in {method}" in next(each for each in job.incidents.values() if each.cause is Cause.HANG).evidence
     )
+
+
+def test_a_crash_in_the_loss_function_shows_the_scripts_frames_and_few_of_the_librarys(crew):
+    job = crew(small("step.backward(lambda batch: 1 / 0)"), max_workers=1, **NO_RETRIES)
+    assert not job.outcome().succeeded
+    frames = [line for line in job.incidents[1].evidence.splitlines() if line.startswith("  File ")]
+    first = next(number for number, line in enumerate(frames) if "<string>" in line)
+    assert [line.rpartition(" ")[2] for line in frames[first:]] == [
+        "<module>",
+        "backward",
+        "_run",
+        "<lambda>",
+    ]

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import traceback
 from datetime import timedelta
 from types import TracebackType
 
@@ -23,7 +22,7 @@ from seawall.training.mesh import shape
 from seawall.training.mesh.replica import Replica
 from seawall.training.mesh.shape import Dimensions
 from seawall.training.progress import ProgressMeter
-from seawall.training.runtime import default_group, devices
+from seawall.training.runtime import default_group, devices, tracebacks
 
 
 def start(asked: ReplicaLayout, mesh: Dimensions | None) -> tuple[AgentClient, Membership, Replica | None]:
@@ -60,7 +59,7 @@ def _share_seed(agent: AgentClient) -> None:
 
 
 def _explain(error: BaseException) -> Exit:
-    text, evidence = str(error).strip()[:1500], "".join(traceback.format_exception(error))[-6000:]
+    text, evidence = str(error).strip()[:1500], tracebacks.abridged(error)[-6000:]
     if isinstance(error, SeawallError):
         return Exit(ExitKind.FATAL, f"{type(error).__name__}: {text}", evidence)
     if "Default process group has not been initialized" in text:
