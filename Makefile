@@ -47,7 +47,7 @@ gpu-report: setup ## Run those tests, time a step, a recovery and a save beside 
 	$(BIN)/python -m benchmarks.gpu
 
 test-long: setup ## Run the tests that take minutes each
-	$(BIN)/pytest -m long
+	$(BIN)/pytest -m long --numprocesses 3 --dist loadgroup
 
 $(OLDEST)/.installed: pyproject.toml constraints-oldest.txt
 	$(PYTHON) -m venv $(OLDEST)
