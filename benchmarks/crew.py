@@ -157,10 +157,10 @@ class Crew:
         self.wait(lambda: all(worker.parked for worker in files), "write its weights")
         return [file for worker, file in files.items() if worker.history[-1].step == self.step]
 
-    def step_seconds(self, steps: int) -> float:
+    def step_seconds(self, steps: int, *, one_vote: bool = False) -> float:
         wait_for_quiet()
         first, size = self.step + WARM_STEPS, len(self.workers)
-        self.send(Order(until=first + steps, batched=True))
+        self.send(Order(until=first + steps, batched=True, one_vote=one_vote))
         self.wait_until_parked(size)
         return measures.step_seconds(self.histories(first))
 

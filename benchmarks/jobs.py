@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.crew import PATIENCE_SECONDS, Crew, Stalled, Worker
@@ -148,14 +149,19 @@ class ElasticJob(Job):
         self.start_pods()
         self.assemble()
 
-    def lose(self, rank: int, number: signal.Signals, later_steps: int = 0) -> Recovery:
-        """The whole machine goes, with its agent and its kubelet. The job is left one worker short."""
-        agent = self._silence_kubelet(victim := self.with_rank(rank))
+    def lose(
+        self, rank: int, number: signal.Signals, later_steps: int = 0, *, mates: Sequence[int] = ()
+    ) -> Recovery:
+        """The whole machine goes, with its agent and its kubelet, as do those of the ranks `mates`."""
+        victim, *others = victims = [self.with_rank(each) for each in (rank, *mates)]
+        companions = [pid for each in victims for pid in self._silence_kubelet(each)]
+        companions += [each.pid for each in others]
         recovery = self.strike(
-            victim, number, survivors=self.survivors, companions=agent, later_steps=later_steps
+            victim, number, survivors=self.survivors, companions=companions, later_steps=later_steps
         )
-        self._sandbox.kill(victim.node)
-        self._release(victim)
+        for each in victims:
+            self._sandbox.kill(each.node)
+            self._release(each)
         return recovery
 
     def _silence_kubelet(self, victim: Worker) -> list[int]:

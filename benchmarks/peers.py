@@ -202,7 +202,7 @@ class Torchft(Crew):
                 self.send(Order(until=self.step + 1), self.parked)
         raise Stalled(f"{self.name} did not come to rest with {size} workers.")
 
-    def step_seconds(self, steps: int) -> float:
+    def step_seconds(self, steps: int, *, one_vote: bool = False) -> float:
         with self._awake():
             return super().step_seconds(steps)
 

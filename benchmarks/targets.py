@@ -30,9 +30,15 @@ MEASURES = {
         ("torchft", "kill", "torchft, steps lost"),
         ("torchrun", "kill", "torchrun, steps lost"),
     ),
-    "Healthy step": (("Seawall", "step", "seawall"), ("DDP", "step", "ddp"), ("torchft", "step", "torchft")),
+    "Healthy step": (
+        ("Seawall", "step", "seawall"),
+        ("Seawall, one vote", "step", "seawall, one vote"),
+        ("DDP", "step", "ddp"),
+        ("torchft", "step", "torchft"),
+    ),
     "Short healthy step": (
         ("Seawall", "short", "seawall"),
+        ("Seawall, one vote", "short", "seawall, one vote"),
         ("DDP", "short", "ddp"),
         ("torchft", "short", "torchft"),
     ),
@@ -55,7 +61,9 @@ RATIOS = (
     ("Worker killed: torchft / Seawall", "kill", "torchft", "seawall", "at least", 1.5),
     ("Worker killed: Seawall / floor", "kill", "seawall", "floor", "at most", 1.2),
     ("Healthy step: Seawall / DDP", "step", "seawall", "ddp", "at most", 1.02),
+    ("Healthy step: Seawall with one vote / DDP", "step", "seawall, one vote", "ddp", "at most", 1.02),
     ("Short healthy step: Seawall / DDP", "short", "seawall", "ddp", "at most", 1.08),
+    ("Short healthy step: Seawall with one vote / DDP", "short", "seawall, one vote", "ddp", "at most", 1.08),
     ("Notice: extra pause / one step", "notice", "seawall", "one step", "under", 1),
     ("Join: extra pause / one broadcast", "join", "seawall", "broadcast", "at most", 1.2),
     ("Plain script: torchrun / Seawall", "plain", "torchrun", "seawall", "at least", 4),
@@ -100,7 +108,7 @@ def figures(
 def verdicts(samples: Samples) -> Iterator[Verdict]:
     median = statistics.median
     for title, section, above, below, relation, bound in RATIOS:
-        if section in samples:
+        if above in samples.get(section, ()):
             ratio = median(samples[section][above]) / median(samples[section][below])
             met = {"at least": ratio >= bound, "at most": ratio <= bound, "under": ratio < bound}[relation]
             yield Verdict(title, f"{ratio:.3f}" if ratio < 2 else f"{ratio:.1f}", f"{relation} {bound}", met)

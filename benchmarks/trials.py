@@ -28,13 +28,13 @@ class Closable(Protocol):
 C = TypeVar("C", bound=Closable)
 
 
-def healthy_steps(crews: Mapping[str, Crew], steps: int, trial: int) -> dict[str, float]:
+def healthy_steps(turns: Mapping[str, Callable[[int], float]], steps: int, trial: int) -> dict[str, float]:
     """A machine's speed drifts within seconds, so one trial has several short turns, there and back."""
-    names, seconds = deque(crews), defaultdict(list)
+    names, seconds = deque(turns), defaultdict(list)
     names.rotate(trial)
     for _ in range(TURNS_PER_TRIAL):
         for name in names:
-            seconds[name].append(crews[name].step_seconds(steps))
+            seconds[name].append(turns[name](steps))
         names.reverse()
     return {name: statistics.mean(each) for name, each in seconds.items()}
 
@@ -116,8 +116,10 @@ class Trials:
                 crews = {"seawall": briefly(job)}
                 crews["torchft"] = briefly(peers.Torchft(directory, self._zygote, SHORT_WIDTH))
                 crews["ddp"] = briefly(peers.Ddp(directory, self._zygote, SHORT_WIDTH))
+            turns = {name: crew.step_seconds for name, crew in crews.items()}
+            turns["seawall, one vote"] = functools.partial(turns["seawall"], one_vote=True)
             for trial in range(trials):
-                for name, seconds in healthy_steps(crews, STEPS_PER_TURN[section], trial).items():
+                for name, seconds in healthy_steps(turns, STEPS_PER_TURN[section], trial).items():
                     self.samples[section][name].append(seconds)
                 after_each(section, trial)
 

@@ -25,6 +25,7 @@ def main(address: str, width: str, *flags: str) -> None:
     for step in job.steps(
         work.dataset, batch_size=BATCH_SIZE, max_steps=10**9, shuffle=IN_ORDER not in flags
     ):
+        job.loop.one_vote = pacer.order.one_vote  # so that the same processes are timed both ways
         step.backward(loss_fn)
         work.optimizer.step()
         pacer.finished(step.number, rank=job.rank, size=job.world_size)

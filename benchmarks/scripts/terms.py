@@ -33,6 +33,7 @@ class Order:
     size: int | None = None
     count: int = 0
     batched: bool = False  # report only at the end, so that the harness sleeps meanwhile
+    one_vote: bool = False  # as with `job.steps(one_vote=True)`
     open_ended: bool = False  # instead, train until the next order comes
     export: str | None = None  # instead, write the weights to this file
     fault_step: int | None = None  # in this step, send `signal` to `companions` and then to oneself

@@ -19,6 +19,11 @@ TUNING_SNAPSHOTS = 3  # Until a process has taken as many, its interval is the s
 MOST_STEPS_BETWEEN_SNAPSHOTS = 512
 
 
+def mates_of(rank: int) -> list[int]:
+    first = rank - rank % REPLICA_RANKS
+    return [each for each in range(first, first + REPLICA_RANKS) if each != rank]
+
+
 class ShardedJob(jobs.ElasticJob):
     script = "sharded.elastic"
     survivors = WORKERS - REPLICA_RANKS
@@ -110,8 +115,7 @@ class ShardedTorchft(peers.Torchft):
         """The victim's mates die with it, which spares torchft the wait for a launcher to end them."""
         with self._awake():
             self.assemble()  # One replica is a quorum, and may be the first to wake.
-            victim, first = self.with_rank(rank), rank - rank % REPLICA_RANKS
-            mates = [self.with_rank(each) for each in range(first, first + REPLICA_RANKS) if each != rank]
+            victim, mates = self.with_rank(rank), [self.with_rank(each) for each in mates_of(rank)]
             survivors, companions = WORKERS - REPLICA_RANKS, [mate.pid for mate in mates]
             recovery = self.strike(victim, signal.SIGKILL, survivors=survivors, companions=companions)
             self.wait(lambda: len(self.workers) == survivors, "end the replica that it lost")

@@ -11,6 +11,7 @@ from benchmarks.targets import Samples, Verdict
 MEASURES = {
     "Worker killed, to the next finished step": (
         ("Seawall, sharded", "kill", "seawall"),
+        ("Seawall, with the victim's mate killed too", "kill", "seawall, with its mate"),
         ("Seawall, replicated", "kill", "replicated"),
         ("torchft with HSDP", "kill", "torchft"),
     ),
@@ -45,6 +46,7 @@ MEASURES = {
 RATIOS = (
     ("Worker killed: sharded / replicated", "kill", "seawall", "replicated", "at most", 2),
     ("Worker killed: torchft / Seawall", "kill", "torchft", "seawall", "at least", 2),
+    ("The same with both mates killed", "kill", "torchft", "seawall, with its mate", None, None),
     ("Healthy step: Seawall / HSDP", "step", "seawall", "hsdp", "at most", 1.05),
     ("Lone replica: torchrun / Seawall", "lone", "torchrun, caught up", "seawall, caught up", "at least", 3),
     ("The same if torchrun lost no step", "lone", "torchrun", "seawall, caught up", None, None),

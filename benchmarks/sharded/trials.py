@@ -70,8 +70,8 @@ class Trials:
         if "step" in sections:
             with contextlib.closing(contenders.Hsdp(*self._peer)) as hsdp:
                 for trial in self._turns("step"):
-                    crews = {"seawall": job, "hsdp": hsdp}
-                    for name, seconds in healthy_steps(crews, STEPS_PER_TURN["step"], trial).items():
+                    turns = {"seawall": job.step_seconds, "hsdp": hsdp.step_seconds}
+                    for name, seconds in healthy_steps(turns, STEPS_PER_TURN["step"], trial).items():
                         self.samples["step"][name].append(seconds)
         if "kill" in sections:
             replicated = self._keep(jobs.ElasticJob(*self._job, self._width))
@@ -84,6 +84,9 @@ class Trials:
             if "memory" in sections:
                 self.samples["memory"]["healing"] += healing
             if "kill" in sections:
+                whole = job.lose(trial % WORKERS, signal.SIGKILL, mates=contenders.mates_of(trial % WORKERS))
+                self._note("kill", "seawall, with its mate", whole)
+                job.heal()
                 self._note("kill", "replicated", replicated.lose(trial % WORKERS, signal.SIGKILL))
                 replicated.refill()
                 self._note("kill", "torchft", torchft.kill(trial % WORKERS))
