@@ -33,7 +33,8 @@ def draw(groups: Mapping[str, Sequence[Bar]], caption: str, file: Path) -> None:
             row, weight = row + 1, "bold" if bar.ours else "normal"
             axes.annotate(bar.label, (-0.015, row), ha="right", weight=weight, **beside)
             axes.barh(row, bar.goodput, height=0.74, color=SEAWALL if bar.ours else PEER)
-            axes.plot(bar.rounds, [row] * len(bar.rounds), "o", ms=3.5, mfc=INK, mec="white", mew=0.5)
+            below_the_text = [row + 0.36] * len(bar.rounds)
+            axes.plot(bar.rounds, below_the_text, "o", ms=3.5, mfc=INK, mec="white", mew=0.5)
             axes.text(
                 0.015,
                 row,
