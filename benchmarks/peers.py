@@ -204,7 +204,7 @@ class Torchft(Crew):
 
     def step_seconds(self, steps: int, *, one_vote: bool = False) -> float:
         with self._awake():
-            return super().step_seconds(steps)
+            return super().step_seconds(steps, one_vote=one_vote)
 
     def kill(self, rank: int) -> Recovery:
         with self._awake():

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from seawall.training.comm.process_group import FORMING_SECONDS, Transport
-from seawall.training.comm.votes import GREETING_SECONDS
+from seawall.training.comm.votes import GREETING_SECONDS, shut_down
 
 _DIAL_SECONDS = 30
 _BUFFER_BYTES = 64 << 10  # Smaller tensors share a system call, and larger ones are not copied.
@@ -126,9 +126,7 @@ class Links:
         """Ends every wait. What has been flushed still reaches its peer."""
         with self._lock:
             self._interrupted = True
-            for connection in self._sockets:
-                with contextlib.suppress(OSError):
-                    connection.shutdown(socket.SHUT_RDWR)
+            shut_down(self._sockets)
 
     def close(self) -> None:
         self.interrupt()

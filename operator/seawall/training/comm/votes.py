@@ -55,6 +55,13 @@ class _Neighbour:
             del buffer[:end]
 
 
+def shut_down(connections: list[socket.socket]) -> None:
+    """Ends every wait on them, in whichever thread."""
+    for connection in connections:
+        with contextlib.suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+
+
 class VoteTree:
     """Rank 0 is the root. All methods but `interrupt` belong to one thread, and raise Interrupted."""
 
@@ -214,9 +221,7 @@ class VoteTree:
 
     def interrupt(self) -> None:
         self._interrupted = True
-        for connection in self._sockets:
-            with contextlib.suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
+        shut_down(self._sockets)
 
     def close(self) -> None:
         self.interrupt()
