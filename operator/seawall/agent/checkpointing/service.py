@@ -8,6 +8,7 @@ from pathlib import Path
 
 from seawall.agent.checkpointing.loading import loads, sources
 from seawall.agent.checkpointing.loading.sources import Tiers
+from seawall.agent.checkpointing.output.final import upload_final
 from seawall.agent.checkpointing.output.restore import OutputPlace
 from seawall.agent.checkpointing.output.sync import OutputSync
 from seawall.agent.checkpointing.ownership import JobStage, StoreOwnership, job_stage
@@ -19,13 +20,10 @@ from seawall.agent.checkpointing.tiers.cache import NodeCache
 from seawall.agent.checkpointing.tiers.memory import NoRoom, SharedMemory
 from seawall.agent.checkpointing.tiers.peers import PeerServer
 from seawall.agent.checkpointing.tiers.snapshots import Snapshot, SnapshotPool, TransferQueue
-from seawall.checkpoint import catalog
-from seawall.checkpoint.format import keys
 from seawall.checkpoint.format.manifest import NewerFormat
-from seawall.checkpoint.output.listing import list_files
 from seawall.checkpoint.ownership import Superseded
 from seawall.checkpoint.stores.base import Store
-from seawall.checkpoint.stores.concurrency import BackgroundTasks, each, in_thread
+from seawall.checkpoint.stores.concurrency import BackgroundTasks
 from seawall.protocol import snapshots as messages
 from seawall.protocol.control import PodAssignment
 from seawall.protocol.output import AwaitHandover, OutputRequest
@@ -72,6 +70,7 @@ class CheckpointService:
             cache = NodeCache(cache_dir, settings.job_namespace, checkpoint.uri) if cache_dir else None
             self._ownership = StoreOwnership(settings, checkpoint, secret, status)
             self._committer = Committer(self._ownership, status, cache)
+        self._scratch = output_place.scratch if output_place else None
         self.output: OutputSync | None = None
         if self._ownership and output_place:
             grace = settings.grace_seconds
@@ -163,19 +162,10 @@ class CheckpointService:
             if self.output:
                 await self.output.finish_restore()
             await self._status.retry(ownership.renew)
-            place = keys.output(ownership.claim.owner)
-            listing = await in_thread(list_files, directory, prefix=(ownership.store.uri / place).path)
-            if listing.empty:
-                self._status.warn(f"Not uploaded from output_dir, as they are no files: {listing.empty[:5]}.")
-
-            async def upload(name: str) -> None:
-                key, file = f"{place}/{name}", listing.files[name]
-                await self._status.retry(lambda: ownership.store.write(key, file))
-
-            await each(listing.files, upload, at_once=catalog.FILES_AT_ONCE)
+            owner = ownership.claim.owner
+            return await upload_final(directory, ownership.store, owner, self._status, self._scratch)
         except (Refused, Superseded, NewerFormat) as error:
             raise OSError(self._failed(error)) from None
-        return listing.unstorable
 
     async def close(self) -> None:
         """Abandons whatever is in flight and frees the shared memory."""

@@ -54,6 +54,11 @@ def output(owner: int) -> str:
     return f"output/{owner}"
 
 
+def former_output(owner: int) -> str:
+    """It is no longer than `output`, so every name that fits there fits here."""
+    return f"former/{owner}"
+
+
 def manifest(checkpoint: CheckpointId) -> str:
     return f"{MANIFESTS}/{checkpoint}.json"
 
