@@ -25,8 +25,7 @@ class Screening:
 
     def fill(self, ballot: ScreenBallot, norm: float, group: Group) -> None:
         first = group.rank - group.rank % self._width
-        in_one_pod = group.members[first].pod == group.members[first + self._width - 1].pod
-        self.screen.fill(ballot, norm, self.source(group), group.rank, group.pod if in_one_pod else None)
+        self.screen.fill(ballot, norm, self.source(group), group.rank, group.pod_of_ranks(first, self._width))
 
     def rule(self, tally: ScreenBallot) -> Ruling | None:
         return self.screen.rule(tally, replicas=tally.voters // self._width)

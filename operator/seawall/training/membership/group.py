@@ -96,8 +96,12 @@ class Group:
 
     def pod_of(self, replica: int) -> str | None:
         """Returns None if the replica spans several pods."""
-        first, last = (self.members[replica * self.place.size + n].pod for n in (0, self.place.size - 1))
-        return first if first == last else None
+        return self.pod_of_ranks(replica * self.place.size, self.place.size)
+
+    def pod_of_ranks(self, first: int, count: int) -> str | None:
+        """Returns None if those ranks span several pods."""
+        pod = self.members[first].pod
+        return pod if pod == self.members[first + count - 1].pod else None
 
     def alike(self, ranks: Sequence[int]) -> Sequence[int]:
         """Returns those of whole replicas' `ranks` that hold the same shards as this one."""

@@ -1,18 +1,14 @@
 """Asks another pod's agent something, from a trainer."""
 
-import socket
-
-from seawall.protocol import wire
-from seawall.protocol.snapshots import Peer, PeerGreeting
+from seawall.protocol import exchange, wire
+from seawall.protocol.snapshots import Peer
 from seawall.training.errors import Interrupted
 
 
 def ask(peer: Peer, request: object, *, timeout_seconds: float) -> object:
     """Raises Interrupted if no answer comes."""
     try:
-        with socket.create_connection((peer.host, peer.port), timeout_seconds) as connection:
-            connection.sendall(wire.encode(PeerGreeting(peer.token)) + wire.encode(request))
-            with connection.makefile("rb") as stream:
-                return wire.receive_blocking(stream)
-    except (OSError, EOFError, wire.ProtocolError) as error:
+        with exchange.blocking(peer, request, timeout_seconds) as stream:
+            return wire.receive_blocking(stream)
+    except exchange.FAILURES as error:
         raise Interrupted(f"the agent at {peer.host} did not answer: {error}") from None

@@ -18,8 +18,8 @@ from seawall.checkpoint.committing.shares import Share
 from seawall.checkpoint.format.manifest import Damaged, DataFile
 from seawall.checkpoint.stores.base import Bytes, Take
 from seawall.checkpoint.stores.concurrency import cancel, each, in_thread, pour
+from seawall.protocol import exchange, wire
 from seawall.protocol import snapshots as messages
-from seawall.protocol import wire
 from seawall.protocol.snapshots import Peer, Refusal, RequestRefused, SaveId
 
 T = TypeVar("T")
@@ -41,12 +41,8 @@ class PeerError(Exception):
 def _translated(peer: Peer) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, wire.ProtocolError) as error:
+    except exchange.FAILURES as error:
         raise PeerError(f"{peer.host}:{peer.port} did not answer ({type(error).__name__})") from None
-
-
-def _opening(peer: Peer, request: object) -> bytes:
-    return wire.encode(messages.PeerGreeting(peer.token)) + wire.encode(request)
 
 
 @contextlib.asynccontextmanager
@@ -55,7 +51,7 @@ async def _exchange(peer: Peer, request: object) -> AsyncIterator[asyncio.Stream
         async with asyncio.timeout(ANSWER_SECONDS):
             reader, writer = await asyncio.open_connection(peer.host, peer.port, limit=_PIECE_BYTES)
         try:
-            writer.write(_opening(peer, request))
+            writer.write(exchange.opening(peer, request))
             yield reader
         finally:
             writer.transport.abort()
@@ -98,12 +94,8 @@ async def stream(peer: Peer, save: SaveId, file: DataFile, take: Take) -> None:
 
     def pieces() -> Iterator[Bytes]:
         buffer = memoryview(bytearray(_PIECE_BYTES))
-        with (
-            _translated(peer),
-            socket.create_connection((peer.host, peer.port), ANSWER_SECONDS) as connection,
-            connection.makefile("rb") as reader,
-        ):
-            connection.sendall(_opening(peer, messages.ReadShareFile(save, file.share, file.number)))
+        request = messages.ReadShareFile(save, file.share, file.number)
+        with _translated(peer), exchange.blocking(peer, request, ANSWER_SECONDS) as reader:
             _expect(wire.receive_blocking(reader), messages.RequestDone)
             for start in range(0, file.size_bytes, _PIECE_BYTES):
                 piece = buffer[: file.size_bytes - start]
@@ -155,7 +147,7 @@ class PeerServer:
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
-            with contextlib.suppress(OSError, EOFError, wire.ProtocolError):
+            with contextlib.suppress(*exchange.FAILURES):
                 async with asyncio.timeout(ANSWER_SECONDS):
                     if not self._admits(await wire.receive(reader, limit_bytes=_GREETING_LIMIT_BYTES)):
                         return
