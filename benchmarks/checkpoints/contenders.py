@@ -50,8 +50,7 @@ def stalls(job: Job, scratch: Path) -> Contenders:
     return {
         "memory copy": lambda: timed(lambda: target.copy_(source)),
         "seawall": job.stall,
-        "seawall, without the check for NaN": lambda: job.stall(check=None),
-        "seawall, checking before the copy": lambda: job.stall(check="first"),
+        "seawall, without the check for NaN": lambda: job.stall(check=False),
         "seawall, the checksum that replicas add": job.replica_checksum,
         "dcp.async_save": in_background,
         "dcp.async_save, keeping its buffers": lambda: in_background(async_stager=stager),

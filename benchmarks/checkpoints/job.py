@@ -5,8 +5,8 @@ import itertools
 import secrets
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Any
 
 import psutil
 import torch
@@ -57,15 +57,12 @@ class Job:
     def state(self) -> dict[str, Any]:
         return {"model": self._model.state_dict(), "optimizer": self._optimizer.state_dict()}
 
-    def stall(self, *, check: Literal["in the copy", "first"] | None = "in the copy") -> float:
-        """What a worker does for a save: it copies its state, and checks that the weights are finite."""
-
-        def vet(sure: bool) -> None:
-            assert sure or integrity.is_finite(self._tracked)
+    def stall(self, *, check: bool = True) -> float:
+        """What a worker does for a save: it checks that the weights are finite, and copies its state."""
 
         def save() -> None:
-            assert check != "first" or integrity.is_finite(self._tracked)
-            self._save(durable=False, vet=vet if check == "in the copy" else None)
+            assert not check or integrity.is_finite(self._tracked)
+            self._save(durable=False)
 
         seconds = timed(save)
         settle(self._saver.process)
@@ -129,9 +126,9 @@ class Job:
         self._saver.close()
         self._restorer.close()
 
-    def _save(self, *, durable: bool, vet: Callable[[bool], None] | None = None) -> int:
+    def _save(self, *, durable: bool) -> int:
         step = next(self._steps)
-        options: dict[str, Any] = {"share": 0, "shares": 1, "urgent": False, "mirror": None, "vet": vet}
+        options: dict[str, Any] = {"share": 0, "shares": 1, "urgent": False, "mirror": None}
         self._saving.save(roster=1, sequence=step, position=DataPosition(step), durable=durable, **options)
         return step
 

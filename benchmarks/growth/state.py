@@ -79,7 +79,7 @@ def _measure(make: Callable[[bool], Tracked], meter: Meter) -> None:
 
 def _save(checkpoints: Checkpoints) -> None:
     options: dict[str, Any] = {"share": 0, "shares": 1, "durable": True, "urgent": False, "mirror": None}
-    checkpoints.save(roster=1, sequence=1, position=DataPosition(1), vet=bool, **options)
+    checkpoints.save(roster=1, sequence=1, position=DataPosition(1), **options)
 
 
 class _Pod:

@@ -1,8 +1,5 @@
 """Copying by address must give what `copy_` gives, whatever the tensors' layout."""
 
-import math
-import random
-
 import pytest
 import torch
 
@@ -30,22 +27,3 @@ def test_every_layout_is_copied_by_value(threads):
     copy_all(iter(pairs), threads=threads)
     assert [torch.equal(target, source) for target, source in pairs] == [True] * len(pairs)
     assert not frame[:, 400:].any()
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
-def test_one_value_that_is_not_finite_is_seen_wherever_it_is_watched(dtype):
-    chance = random.Random(0)
-    sources = [torch.ones(shape, dtype=dtype) for shape in ((), (7,), (300_001,), (700, 900), (900, 700))]
-    sources[-1] = sources[-1].T
-    pairs = [(torch.zeros(source.shape, dtype=dtype), source) for source in sources]
-    everything = set(range(len(pairs)))
-    assert copy_all(pairs, threads=2, watched=everything)
-    assert all(torch.equal(*pair) for pair in pairs)
-    for index, source in enumerate(sources):
-        somewhere = tuple(map(chance.randrange, source.shape))
-        places = (0,) * source.ndim, (-1,) * source.ndim, somewhere
-        for place, value in zip(places, (math.inf, math.nan, -math.inf), strict=True):
-            source[place] = value
-            assert not copy_all(pairs, threads=2, watched={index})
-            assert copy_all(pairs, threads=2, watched=everything - {index})
-            source[place] = 1

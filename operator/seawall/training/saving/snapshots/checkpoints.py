@@ -67,7 +67,6 @@ class Checkpoints:
         mirror: Peer | None,
         held: bool = False,
         optional: bool = False,
-        vet: Callable[[bool], object] | None = None,
     ) -> bool:
         """Copies this rank's share into shared memory; the agent does the rest.
 
@@ -77,14 +76,9 @@ class Checkpoints:
         the memory limit leaves no room for. Raises Unstorable, or SeawallError if there is never room.
 
         Of sharded state, rank k of a replica writes share k.
-
-        With `vet`, the copy looks for NaN. `vet` is called once, even for a save that is skipped, with
-        whether the trained parameters that this rank has copied are surely finite. If it raises, the agent
-        never learns of the copy. If all shares are sure, all trained parameters are finite.
         """
-        save, watch, vet = SaveId(roster, position.step, sequence), vet is not None, vet or (lambda _: None)
+        save = SaveId(roster, position.step, sequence)
         if share is None:
-            vet(True)
             if durable and not held:
                 self._ask(messages.AwaitCommit(save, shares), messages.RequestDone)
             return True
@@ -95,10 +89,9 @@ class Checkpoints:
         wanted = messages.ReserveSlot(save, plan.size_bytes, self._name, os.getpid(), urgent, optional)
         reply = self._request(wanted)
         if isinstance(reply, RequestRefused) and reply.reason is Refusal.BUSY:
-            vet(True)
             return False
         slot = _expect(reply, messages.SlotReserved)
-        vet(self._writer.write(draft, slot.path, slot.live_paths, watch=watch))
+        self._writer.write(draft, slot.path, slot.live_paths)
         written = messages.SnapshotWritten(
             path=slot.path,
             save=save,

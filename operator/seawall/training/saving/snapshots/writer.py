@@ -12,7 +12,7 @@ from seawall.checkpoint.format.geometry import Block, Sharding
 from seawall.checkpoint.format.tensorfile import TensorInfo
 from seawall.protocol import wire
 from seawall.training.saving.snapshots import shards
-from seawall.training.saving.snapshots.copying import MEASURABLE, copy_all, surely_finite
+from seawall.training.saving.snapshots.copying import copy_all
 from seawall.training.saving.snapshots.memory import Mapped
 from seawall.training.saving.snapshots.plan import Entry, Plan, plan
 from seawall.training.state import codec, tables
@@ -34,8 +34,6 @@ class _Prepared:
     shardings_json: str
     listed: bool  # The manifest needs something of this share.
     sources: list[tuple[int, Index]]
-    watched: frozenset[int] = frozenset()  # the places in `sources` of the trained parameters
-    sees_all: bool = False  # Between them, the shares watch every trained parameter.
     targets: dict[str, list[Tensor]] = field(default_factory=dict)  # by the slot's path
 
 
@@ -62,27 +60,22 @@ class Writer:
         tables.add_rows(state, self._tracked.tables)
         encoded = codec.encode_with_paths(state)
         rows = {id(array): tuple(table.rows_to_save) for table in held for array in table.arrays.values()}
-        parameters = self._tracked.parameters()
-        frozen = {codec.identity(one) for one in parameters if not one.requires_grad}
+        frozen = {codec.identity(one) for one in self._tracked.parameters() if not one.requires_grad}
         traits = [
             (tensor.shape, tensor.dtype, bool(frozen) and codec.identity(tensor) in frozen, _spec(tensor))
             for tensor in encoded.tensors
         ]
-        signature = (share, shares, tuple(encoded.paths), tuple(traits), tuple(rows.values()), len(frozen))
+        signature = (share, shares, tuple(encoded.paths), tuple(traits), tuple(rows.values()))
         if self._prepared is None or self._prepared.signature != signature:
             objects = self._tracked.objects
             leaders = {name for name, obj in objects.items() if getattr(obj, "saved_by_leader", False)}
             entries = _entries(encoded, frozen, leaders | {"job.state"}, self._stage, rows)
             self._prepared = _prepare(signature, entries, share, shares, self._stage)
-            _watch(self._prepared, encoded.tensors, parameters)
         state_json = _to_json(encoded.tree if share == (self._stage or 0) else None)
         return Draft(self._prepared, encoded.tensors, state_json)
 
-    def write(self, draft: Draft, path: str, live_paths: Collection[str], *, watch: bool = False) -> bool:
-        """Returns when every byte is in the slot, so the script may go on to change its tensors.
-
-        It returns True if it was to `watch` the trained parameters, and has seen that they are finite.
-        """
+    def write(self, draft: Draft, path: str, live_paths: Collection[str]) -> None:
+        """Returns when every byte is in the slot, so the script may go on to change its tensors."""
         prepared = draft.prepared
         for gone in self._slots.keys() - {path, *live_paths}:
             prepared.targets.pop(gone, None)
@@ -100,12 +93,9 @@ class Writer:
             slot.map[planned.offset : planned.offset + len(planned.header)] = planned.header
         with torch.no_grad():
             sources = [_part(draft.tensors[entry], index) for entry, index in prepared.sources]
-            watched = prepared.watched if watch else frozenset()
-            return self._copy(slot, prepared.targets[path], sources, watched) and watch and prepared.sees_all
+            self._copy(slot, prepared.targets[path], sources)
 
-    def _copy(
-        self, slot: Mapped, targets: Sequence[Tensor], sources: Sequence[Tensor], watched: Collection[int]
-    ) -> bool:
+    def _copy(self, slot: Mapped, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         streams = []
         for device in {source.device for source in sources if source.is_cuda}:
             slot.pin()
@@ -118,29 +108,10 @@ class Writer:
                     if source.device == device:
                         target.copy_(source, non_blocking=True)
             streams.append(stream)
-        on_host = [index for index, source in enumerate(sources) if not source.is_cuda]
-        try:
-            # These kernels run on the script's stream, while the copy engine works off the side stream.
-            device_is_finite = surely_finite([sources[index] for index in watched if sources[index].is_cuda])
-            host_is_finite = copy_all(
-                ((targets[index], sources[index]) for index in on_host),
-                threads=torch.get_num_threads(),
-                watched={place for place, index in enumerate(on_host) if index in watched},
-            )
-        finally:
-            for stream in streams:
-                stream.synchronize()
-        return device_is_finite and host_is_finite
-
-
-def _watch(prepared: _Prepared, tensors: Sequence[Tensor], parameters: Sequence[Tensor]) -> None:
-    """A copy shows nothing of a parameter that `state_dict()` leaves out, or gives in another form."""
-    trained = [each for each in parameters if each.requires_grad and each.is_floating_point()]
-    visible = [each for each in trained if each.dtype in MEASURABLE and each.layout is torch.strided]
-    wanted = set(map(codec.identity, visible))
-    found = {entry: key for entry, key in enumerate(map(codec.identity, tensors)) if key in wanted}
-    prepared.watched = frozenset(place for place, (entry, _) in enumerate(prepared.sources) if entry in found)
-    prepared.sees_all = len(visible) == len(trained) and set(found.values()) == wanted
+        pairs = zip(targets, sources, strict=True)
+        copy_all((pair for pair in pairs if not pair[1].is_cuda), threads=torch.get_num_threads())
+        for stream in streams:
+            stream.synchronize()
 
 
 def _spec(tensor: Tensor) -> Hashable:
