@@ -17,7 +17,7 @@ from seawall.training import torch_compat
 
 RESULTS = report.RECOVERY.with_name("growth.json")
 WORK = {"parameters": state.parameters, "entries": state.entries, "jobs": jobs.jobs}
-SIZES = {"parameters": 4000, "entries": 100_000, "jobs": 200}
+SIZES = {"parameters": 20_000, "entries": 100_000, "jobs": 200}
 MOST_TIMES = 12
 _HEADER = ("Of", "Measure", "A tenth", "All", "Ratio")
 
