@@ -130,5 +130,10 @@ def test_ten_minutes_with_outliers_in_the_data_raise_no_incident(crew):
     assert job.outcome(900).succeeded, job.describe()
     result = job.result()
     assert job.causes == []
-    assert "far larger than is usual" in job.log("w1")
-    assert model.distance(result["weights"], outliers.reference(result["steps"])) < model.TOLERANCE
+    repeats = job.log("w1").count("far larger than is usual")
+    distance = model.distance(result["weights"], outliers.reference(result["steps"]))
+    print(
+        f"{result['steps']} steps, {repeats} retries for a wild gradient, {distance:.1e} from the plain loop"
+    )
+    assert repeats
+    assert distance < model.TOLERANCE
