@@ -175,6 +175,31 @@ def test_its_random_draws_still_do_not_depend_on_the_split(new_job, noise):
     assert samples(6) == samples(2)
 
 
+class AugmentsInBatches(torch.utils.data.Dataset):
+    def __len__(self):
+        return 12
+
+    def __getitems__(self, indices):
+        return [index + 100 + random.random() for index in indices]
+
+
+class AlsoHasPlainSamples(AugmentsInBatches):
+    __getitems__ = AugmentsInBatches.__getitems__
+
+    def __getitem__(self, index):
+        return index
+
+
+@pytest.mark.parametrize("kind", [AugmentsInBatches, AlsoHasPlainSamples])
+def test_an_augmentation_that_only_the_batched_read_makes_is_kept(new_job, kind):
+    def samples(size):
+        batches, _ = batches_of(new_job, kind(), batch_size=6, epochs=1, micro_batch_size=size, shuffle=False)
+        return list(itertools.chain(*batches))
+
+    assert list(map(int, samples(6))) == [*range(100, 112)]
+    assert samples(6) == samples(2)
+
+
 NOTES_ITS_SAMPLES = """
 import json, random, sys, seawall, torch
 from tests.support.traps import Traps

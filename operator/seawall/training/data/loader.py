@@ -14,6 +14,7 @@ from seawall.training.data.iterables import AnySampler
 from seawall.training.data.samplers import EpochIndices
 from seawall.training.data.seeds import draw, reseed
 from seawall.training.data.streams import Interleaved
+from seawall.training.logs import log
 
 MicroBatch = tuple[int, range]  # a step, and offsets into its batch
 
@@ -31,7 +32,8 @@ class MicroBatches(Dataset[Any]):
         self.dataset, self.order, self._collate_fn, self._sampler = dataset, order, collate_fn, sampler
         # A subclass that overrides only __getitem__, to add a transform, would be passed over.
         indexable = (c for c in type(dataset).__mro__ if vars(c).keys() & {"__getitem__", "__getitems__"})
-        self._fetches_many = callable(vars(next(indexable, object)).get("__getitems__"))
+        self._has_getitems = callable(vars(next(indexable, object)).get("__getitems__"))
+        self._fetches_many = self._has_getitems
 
     def __getitem__(self, key: MicroBatch | None) -> Any:
         if key is None:
@@ -48,7 +50,7 @@ class MicroBatches(Dataset[Any]):
             samples = []
             for index in indices:
                 reseed("sample", order.seed, epoch, index)
-                samples.append(dataset[index])
+                samples += dataset.__getitems__([index]) if self._has_getitems else [dataset[index]]
         reseed("collate", order.seed, step, part.start)
         return (self._collate_fn or default_collate)(samples)
 
@@ -66,7 +68,14 @@ class MicroBatches(Dataset[Any]):
         reseed(*place)
         samples = self.dataset.__getitems__(indices)
         self._fetches_many = draw() == untouched or not isinstance(samples, list)
-        return samples if self._fetches_many else None
+        if self._fetches_many:
+            return samples
+        log.info(
+            "%s draws random numbers in __getitems__, so it is asked for one sample at a time. Whatever "
+            "mixes the samples of a batch belongs in collate_fn.",
+            type(self.dataset).__name__,
+        )
+        return None
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
