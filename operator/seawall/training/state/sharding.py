@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from seawall.checkpoint.garbage import collection_paused
 from seawall.training import torch_compat
 from seawall.training.errors import Misuse
 from seawall.training.state import codec
@@ -40,6 +41,7 @@ _FIX = (
 )
 
 
+@collection_paused()
 def check_storable(tracked: Tracked) -> None:
     """State that is no DTensor is taken to be the same on all ranks, and one rank's replaces the others'."""
     if tracked.directories() and tracked.sharded:
