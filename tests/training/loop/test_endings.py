@@ -46,6 +46,7 @@ def test_a_break_on_all_ranks_leaves_a_checkpoint_that_stays_stopped(crew, wrapp
     result = again.result()
     again.assert_exact(result)
     assert result["steps"] == again.journal.last_step() == 6
+    assert "ended this run at step 6" in again.announced("StaysStopped")[0]
 
 
 def test_an_exception_on_all_ranks_leaves_no_checkpoint_of_its_step(crew):

@@ -99,6 +99,7 @@ def test_a_broken_promise_fails_the_job_and_never_stops_it_at_another_step(crew,
     outcome = crew([sys.executable, "-c", STOPS_ALONE, str(rank)], **THREE).outcome()
     assert (outcome.succeeded, outcome.reason) == (False, "Misuse")
     assert "Every rank must make the same calls" in outcome.message
+    assert "With one_vote=True" in outcome.message
 
 
 @pytest.mark.long

@@ -49,9 +49,14 @@ def command(client: Client, name: str, destination: Path, as_json: bool) -> None
 def _explain_nothing(job: Job) -> str:
     assert job.spec.checkpoint is not None
     name, phase, recovery = job.metadata.name, job.status.phase or Phase.PENDING, job.status.recovery
-    export = f"`seawall checkpoints export {job.spec.checkpoint.uri}` gets its newest checkpoint's model."
+    export = f" `seawall checkpoints export {job.spec.checkpoint.uri}` gets its newest checkpoint's model."
+    if not (job.status.checkpoint and job.status.checkpoint.step):
+        export = ""
     if is_final(job):
-        return f"Job {name} wrote nothing to job.output_dir. {export}"
+        former = (
+            " Any files of an earlier ending are below `former/` in its store." if job.status.edits else ""
+        )
+        return f"Job {name} wrote nothing to job.output_dir.{former}{export}"
     if recovery and recovery.roster and recovery.mode is None:
         return f"Job {name} is {phase}, and a plain script's output is stored only when it succeeds."
-    return f"Job {name} is {phase}, and no save of it has had a file in job.output_dir. {export}"
+    return f"Job {name} is {phase}, and no save of it has had a file in job.output_dir.{export}"

@@ -192,7 +192,8 @@ class VoteTree:
                 ours, theirs = (each.partition(" ")[2] for each in (topic, theirs))
                 self._out_of_step(
                     f"The ranks are out of step: one is in {ours} while another is in {theirs}. Every rank "
-                    "must make the same calls in the same order, so none belongs under `if job.is_leader`."
+                    "must make the same calls in the same order, so none belongs under `if job.is_leader`. "
+                    "With one_vote=True, that includes job.stop() and job.save() after step.backward."
                 )
             if kind == _BALLOT:
                 return

@@ -17,6 +17,10 @@ from seawall.training.state.hyperparameters import Hyperparameters
 from seawall.training.state.local import LocalState
 
 _MOST_EVENTS = 8
+_STAYS_STOPPED = (
+    "The script ended this run at step {step}, by job.stop() or a break, so no further step follows. To "
+    "train on, roll the job back to an earlier checkpoint, or start another from this one's model."
+)
 
 
 @dataclass
@@ -116,6 +120,8 @@ class Restorer:
             script.apply(saved["objects"])
             tracked.settings, changes = self._settings, script.changes(saved["objects"])
             notes = [("SettingChanged", f"The script changed {n} from {a} to {b}.") for n, a, b in changes]
+            if self._state.stopped:
+                notes.insert(0, ("StaysStopped", _STAYS_STOPPED.format(step=self._state.step)))
         else:
             text = "which takes effect once the job is edited, restarted or applied again"
             changes = script.changes(saved["objects"])
