@@ -24,6 +24,7 @@ from tests.agent.checkpointing.pods import (
     state_at,
     tracking,
 )
+from tests.support.journal import until
 
 
 def checksummed(pod):
@@ -130,7 +131,12 @@ def test_files_come_from_memory_or_the_cache_before_the_store(new_pod, root, tmp
     pods = [new_pod(), new_pod(), new_pod(cache_dir=cache), new_pod()]
     commit(pods, 1)
     commit(pods, 2)
-    assert [path.parent.name.split("-")[2] for path in cache.rglob("*.safetensors")] == ["step2"]
+
+    def cached_steps():  # os.walk passes over a folder that has just been deleted.
+        folders = (Path(folder) for folder, _, names in os.walk(cache) for _ in names)
+        return [folder.name.split("-")[2] for folder in folders]
+
+    until(lambda: cached_steps() == ["step2"], "the pruning of the cache, which follows the commit")
     spoil(root, "data/*/share[012]-*")
     assert restored_step(new_pod(cache_dir=cache), pods[:2]) == 2
 
